@@ -270,7 +270,7 @@ class SessionSettings:
     device: str = "auto"
     """auto, cpu, cuda, cuda:N or mps."""
     precision: Literal["auto", "fp32", "bf16"] = "auto"
-    """auto is bf16 on a CUDA device that has it, and fp32 elsewhere."""
+    """auto is bf16 on a CUDA device or a CPU that has units for it, unless the model is tiny on a CPU."""
     compile: Literal["auto", "on", "off"] = "auto"
     """torch.compile. auto uses it on CUDA alone."""
     micro_batch_size: int | None = None

@@ -8,7 +8,7 @@ import re
 import shutil
 import sys
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import contextmanager
 from pathlib import Path
 
 import numpy as np
@@ -70,13 +70,6 @@ def seeded(device: torch.device, *key: int) -> Iterator[None]:
             np.random.set_state(states[1])
 
 
-def uses_bf16(precision: str, device: torch.device) -> bool:
-    """Not on a CPU unless asked for: without bf16 units, it is many times slower than fp32."""
-    if precision == "auto":
-        return device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
-    return precision == "bf16"
-
-
 def compiles(choice: str, device: torch.device) -> bool:
     """On a CPU the kernels are quicker than compiled code, and need no minute of warming up."""
     has_compiler = any(shutil.which(name) for name in (os.environ.get("CXX", "g++"), "cl"))
@@ -85,10 +78,6 @@ def compiles(choice: str, device: torch.device) -> bool:
     if choice == "auto":
         return has_compiler and device.type == "cuda" and importlib.util.find_spec("triton") is not None
     return has_compiler and choice == "on"
-
-
-def autocast(device: torch.device, bf16: bool) -> AbstractContextManager[object]:
-    return torch.autocast(device.type, torch.bfloat16) if bf16 else nullcontext()
 
 
 def free_memory(device: torch.device) -> int:

@@ -13,6 +13,7 @@ from minigpt.errors import UserError, unknown
 
 Result = TypeVar("Result")
 Protocol = Literal["same-targets", "chunks", "sliding"]
+Precision = Literal["fp32", "bf16"]
 Executor = Literal["local", "slurm"]
 DEFAULT_PROBES = ("order", "pairs", "position", "bands", "attention", "recall", "passkey")
 PROBES = (*DEFAULT_PROBES, "decoding")  # a timing, so it runs only when it is named
@@ -54,6 +55,8 @@ class MeasureOptions(SourceSettings, Options):
     """What 1× is, where a checkpoint misstates the length that it was trained at."""
     device: str = "auto"
     """auto, cpu, cuda, cuda:N or mps."""
+    precision: Precision = "fp32"
+    """bf16 is quicker for a pretrained model on hardware that has it, and moves the results a little."""
     out: str | None = None
     """Where the files go. By default, a folder under the run's."""
 
@@ -61,6 +64,8 @@ class MeasureOptions(SourceSettings, Options):
         super().__post_init__()
         require_positive(self, "max_data_mb")
         require_at_least(self, 2, "train_length")
+        if self.precision not in get_args(Precision):
+            raise unknown("precision", self.precision, get_args(Precision))
         if self.data is None and replace(self.reading, drop_unknown=False) != SourceSettings():
             raise UserError("--text-column, --encoding and --max-data-mb describe --data. Give it too.")
 

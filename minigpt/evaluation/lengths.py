@@ -13,13 +13,21 @@ from minigpt.evaluation import display
 from minigpt.evaluation.measurement import Measurement
 from minigpt.evaluation.plan import Series, Windowing
 from minigpt.evaluation.protocols import far_targets
-from minigpt.evaluation.scoring import TASK_METRICS, Score, held_out_examples, score, score_answers
+from minigpt.evaluation.scoring import (
+    TASK_METRICS,
+    Score,
+    fingerprint,
+    held_out_examples,
+    score,
+    score_answers,
+)
 from minigpt.evaluation.statistics import interval, usable_length
 from minigpt.files import PathLike
 from minigpt.options import EvaluateOptions, takes
 from minigpt.positions.layers import layer_kinds
 from minigpt.positions.scalings import Scaling
 
+Cell = tuple[Scaling, float | None, int]  # with its factor and its length
 FEW_TARGETS = 500
 NOT_FINITE = "the model's output is not finite"
 METRICS = (
@@ -34,9 +42,12 @@ METRICS = (
 def evaluate(model: PathLike, *, options: EvaluateOptions) -> dict[str, Any]:
     """Measure a model, write the results and their plots to a folder, and return the results."""
     m = Measurement("evaluation", model, options, display.FILES)
-    found = (
-        _on_task(m, m.data.task, options) if m.data.task else _Grid(m, options).measure(m.series, m.lengths)
-    )
+    with m.computing():
+        found = (
+            _on_task(m, m.data.task, options)
+            if m.data.task
+            else _Grid(m, options).measure(m.series, m.lengths)
+        )
     return m.save(found, [found["stride"], found["max_tokens"]], display.files)
 
 
@@ -68,7 +79,7 @@ class _Grid:
         self.trained = m.model.settings.context
         self.text = Windowing(m.data.store, m.lengths, self.trained, options)
         self._own = Series(m.model.settings.layout.rope.scaling)
-        self.scores: dict[tuple[Scaling, float | None, int], Score] = {}
+        self.scores: dict[Cell, Score] = {}
 
     def measure(self, series: list[Series], lengths: list[int]) -> dict[str, Any]:
         possible = [length for length in lengths if not self._why_impossible(length)]
@@ -107,7 +118,7 @@ class _Grid:
             )
         return notes
 
-    def _cell(self, line: Series, length: int) -> tuple[Scaling, float | None, int]:
+    def _cell(self, line: Series, length: int) -> Cell:
         return line.scaling, line.factor(self.model.settings, length), length
 
     def _why_impossible(self, length: int) -> str | None:
@@ -120,12 +131,18 @@ class _Grid:
         cells = list(dict.fromkeys(cells))
         is_far = partial(far_targets, self.text.store, near=self.trained, far=self.text.longest)
         windows = {length: self.text.windows(length) for length in {cell[2] for cell in cells}}
-        work = sum(window.length for cell in cells for window in windows[cell[2]])
+        # Many cells are the same computation: all factors of 1, or `dynamic` and `ntk` at one length.
+        alike: dict[object, list[Cell]] = {}
+        for cell in cells:
+            model, sizes = self.model.scaled(*cell[:2]), sorted({w.length for w in windows[cell[2]]})
+            alike.setdefault((cell[2], *(fingerprint(model, n) for n in sizes)), []).append(cell)
+        work = sum(window.length for same in alike.values() for window in windows[same[0][2]])
         with tqdm(
             total=work, desc="Scoring", unit=" tokens", unit_scale=True, mininterval=1, leave=False
         ) as bar:
-            for scaling, factor, length in cells:
-                self.scores[scaling, factor, length] = score(
+            for same in alike.values():
+                scaling, factor, length = same[0]
+                found = score(
                     self.model.scaled(scaling, factor),
                     self.text.store,
                     self.tokenizer,
@@ -135,6 +152,7 @@ class _Grid:
                     progress=bar.update,
                     is_far=is_far,
                 )
+                self.scores |= dict.fromkeys(same, found)
 
     def _row(self, line: Series, length: int, baseline: Score | None, first: Series) -> dict[str, Any]:
         scaling, factor, _ = cell = self._cell(line, length)

@@ -4,6 +4,7 @@ import math
 import os
 import re
 from collections.abc import Callable, Iterable
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
@@ -18,6 +19,7 @@ from minigpt.devices import require_memory, reuse_freed_memory
 from minigpt.errors import UserError, note, warn
 from minigpt.evaluation.plan import Series, as_trained, plan_request
 from minigpt.files import PathLike, finite, write_atomically, write_json
+from minigpt.kernels.products import precision
 from minigpt.loading import load, run_of
 from minigpt.lock import FORMAT_VERSION, holds, own_names, require_free
 from minigpt.model.transformer import Transformer
@@ -45,7 +47,7 @@ class Measurement:
         files: Iterable[str],
     ) -> None:
         """`files` are those that it may write beside results.json."""
-        self.kind, self.source = kind, os.fspath(model)
+        self.kind, self.source, self.precision = kind, os.fspath(model), options.precision
         self.out = Path(options.out).expanduser() if options.out else None
         if self.out and holds(self.out, "probe" if kind == "evaluation" else "evaluation"):
             note(f"{self.out / RESULTS} is of another command, and is kept. These go in {self.out / kind}.")
@@ -61,6 +63,9 @@ class Measurement:
         self.series, self.lengths = plan_request(self.model.settings, options)
         self.data = _evaluation_data(self.run, options, self.tokenizer)
         self._refuse_if_too_long()
+
+    def computing(self) -> AbstractContextManager[None]:
+        return precision(self.model.tokens.device, self.precision == "bf16")
 
     def _refuse_if_too_long(self) -> None:
         s, room = self.model.settings, math.inf if self.data.task else np.diff(self.data.store.offsets).max()
@@ -83,6 +88,7 @@ class Measurement:
             "step": run and run.saved_step(),
             "pos": s.pos,
             "training_length": s.context,
+            "precision": self.precision,
             "data": self.data.name,
             "data_hash": self.data.store.fingerprint,
             "tokenizer_hash": self.tokenizer.fingerprint,
@@ -90,6 +96,7 @@ class Measurement:
         } | finite(found)
         # Named after what was asked, so that one measurement never replaces a different one.
         cells = [line.keys(s, length) for line in self.series for length in self.lengths]
+        asked = asked if self.precision == "fp32" else [asked, self.precision]
         name = digest(
             [results[key] for key in ("step", "data_hash", "code_hash", "training_length")], cells, asked
         )[:6]

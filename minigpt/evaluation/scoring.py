@@ -1,9 +1,11 @@
 """Run a model over windows, or over a task's examples, and add up its losses. Never means of means."""
 
+import hashlib
 import itertools
 import math
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, fields, is_dataclass
+from functools import cache
 from typing import Any
 
 import numpy as np
@@ -12,11 +14,13 @@ import torch.nn.functional as F
 
 from minigpt.config import require_few_tokens
 from minigpt.data import Tokenizer, TokenStore
+from minigpt.data.cache import digest
 from minigpt.data.tasks import Task
 from minigpt.devices import seeded
 from minigpt.evaluation.protocols import Window, at_most, chunks
 from minigpt.evaluation.statistics import mean_interval
 from minigpt.model.loss import token_losses
+from minigpt.model.tail import last_hidden
 from minigpt.model.transformer import Transformer
 
 BATCH_TOKENS = 4096
@@ -86,8 +90,8 @@ def score(
             whole = by_position and length == longest
             tail = length if whole else max(window.scored for window in batch)
             with seeded(ids.device, batch[0].end):
-                hidden = model.hidden(ids[:, :-1])[:, -tail:]
-            losses = token_losses(hidden, model.output_weight, ids[:, -tail:]).cpu().double().numpy()
+                hidden = last_hidden(model, ids[:, :-1], tail)
+            losses = token_losses(model, hidden, ids[:, -tail:]).cpu().double().numpy()
             for window, row, row_losses in zip(batch, tokens, losses, strict=True):
                 nats[window.document] += row_losses[-window.scored :].sum()
                 counts[window.document] += window.scored
@@ -100,6 +104,22 @@ def score(
             progress(length * len(batch))
     position_means = position_sums / sum(window.length == longest for window in windows)
     return Score(nats, counts, byte_count, position_means if by_position else None, far_nats, far_count)
+
+
+@torch.inference_mode()
+def fingerprint(model: Transformer, length: int) -> str:
+    """Of all that a scaling does at this length. Under equal ones, the same weights compute the same."""
+
+    def described(x: Any) -> Any:
+        if isinstance(x, torch.Tensor):
+            return hashlib.sha256(x.cpu().contiguous().numpy()).hexdigest()
+        if is_dataclass(x):
+            return [described(getattr(x, field.name)) for field in fields(x)]
+        return list(map(described, x)) if isinstance(x, list) else None if callable(x) else repr(x)
+
+    with seeded(model.tokens.device):
+        plans = model.plan(torch.arange(length, device=model.tokens.device), length)
+    return digest(list(map(cache(described), plans)))
 
 
 def validate(
@@ -141,7 +161,7 @@ def score_answers(
         ids, asked = (torch.from_numpy(x[batch]).to(model.tokens.device) for x in examples)
         with seeded(ids.device, batch.start):
             logits, answers = (
-                F.linear(model.hidden(ids[:, :-1])[asked], model.output_weight),
+                model.logits(model.hidden(ids[:, :-1])[asked]),
                 ids[:, 1:][asked],
             )
         right[batch][scored[batch]] = (logits.argmax(dim=-1) == answers).cpu().numpy()

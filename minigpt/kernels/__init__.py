@@ -7,8 +7,6 @@ from typing import Any, ParamSpec
 
 import torch
 from torch import Tensor, nn
-from torch.autograd import forward_ad
-from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from minigpt.kernels.build import library
 from minigpt.kernels.functions import (
@@ -17,10 +15,11 @@ from minigpt.kernels.functions import (
     RMSNorm,
     Rotate,
     SwiGLU,
-    TwiceDifferentiable,
     attend_one,
-    cross_entropy_,
+    cross_entropy,
 )
+from minigpt.kernels.products import Products, product
+from minigpt.kernels.sdpa import differentiable, is_recorded, is_transformed, merged
 
 Arguments = ParamSpec("Arguments")
 Plain = Callable[..., Tensor]
@@ -39,7 +38,7 @@ def accelerated(plain: Callable[Arguments, Tensor]) -> Callable[Arguments, Tenso
 
 def fit(*tensors: Tensor) -> bool:
     """The kernels read memory behind torch's back. So they take ordinary tensors, while nothing looks on."""
-    if not ENABLED or torch.compiler.is_compiling() or _is_recorded() or _is_transformed():
+    if not ENABLED or is_recorded() or is_transformed():
         return False
     for x in tensors:
         if x.dtype is not torch.float32 or not x.is_cpu or type(x) not in (Tensor, nn.Parameter):
@@ -47,14 +46,8 @@ def fit(*tensors: Tensor) -> bool:
     return tensors[0].numel() > 0 and library() is not None
 
 
-def _is_recorded() -> bool:
-    """By jit.trace, or by a dispatch mode such as make_fx or the FLOP counter."""
-    return bool(torch._C._get_tracing_state() or torch._C._len_torch_dispatch_stack())
-
-
-def _is_transformed() -> bool:
-    """By torch.func, or by forward-mode differentiation."""
-    return torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0
+def _linear(plain: Plain, x: Tensor, weight: Tensor) -> Tensor:
+    return product(x, weight.T).float() if Products.in_bf16 else plain(x, weight)
 
 
 def _rms_norm(plain: Plain, x: Tensor, gain: Tensor, eps: float) -> Tensor:
@@ -70,8 +63,16 @@ def _rotate_pairs(plain: Plain, x: Tensor, cos: Tensor, sin: Tensor, adjacent: b
     return (Rotate.run if fit(x, cos, sin) and not trained_angles else plain)(x, cos, sin, adjacent)
 
 
+def _row_losses(plain: Plain, logits: Tensor, targets: Tensor) -> Tensor:
+    return cross_entropy(logits, targets, gradient=False) if fit(logits) else plain(logits, targets)
+
+
 def _losses_leaving_gradient(plain: Plain, logits: Tensor, targets: Tensor) -> Tensor:
-    return (cross_entropy_ if fit(logits) else plain)(logits, targets)
+    if not logits.is_cpu or not fit(wide := logits.float()):
+        return plain(logits, targets)
+    losses = cross_entropy(wide, targets, gradient=True)
+    logits.copy_(wide)
+    return losses
 
 
 def _causal_attention(plain: Plain, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
@@ -83,31 +84,20 @@ def _causal_attention(plain: Plain, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
     if group > 1 and new > 1:  # in fp32, CUDA's only kernel for shared heads holds all the scores at once
         k, v = k.repeat_interleave(group, dim=2), v.repeat_interleave(group, dim=2)
     if new <= QUERY_BLOCK or (new == total and not (q.is_mps and new > 4096)):
-        return _differentiable(plain, q, k, v)
+        return differentiable(plain, q, k, v)
     # A mask, or attention on MPS, would grow with the square of the length.
     blocks, ends = (
         q.split(QUERY_BLOCK, dim=1),
         range(total - new + QUERY_BLOCK, total + QUERY_BLOCK, QUERY_BLOCK),
     )
     return torch.cat(
-        [_differentiable(plain, b, k[:, :end], v[:, :end]) for b, end in zip(blocks, ends, strict=True)],
+        [differentiable(plain, b, k[:, :end], v[:, :end]) for b, end in zip(blocks, ends, strict=True)],
         dim=1,
     )
 
 
-def _differentiable(attend: Plain, *qkv: Tensor) -> Tensor:
-    """Fused attention has a first derivative in reverse mode, and no other."""
-    if torch.compiler.is_compiling() or _is_recorded():
-        return attend(*qkv)
-    if _is_transformed():
-        with sdpa_kernel(SDPBackend.MATH):
-            return attend(*qkv)
-    result = attend(*qkv)
-    return TwiceDifferentiable.apply(result, attend, *qkv) if result.requires_grad else result
-
-
 def _banded_attention(plain: Plain, o: Any) -> Tensor:
-    """Attend to each band alone. Its share of the whole softmax follows from its log-sum-exp."""
+    """Attend to each band alone, and merge them."""
     biases = [band.bias for band in o.bands if band.bias is not None]
     if o.score_mod or o.v.shape[-1] > LARGEST_HEAD or not fit(*o.queries, *o.keys, o.v, *biases):
         return plain(o)
@@ -125,9 +115,4 @@ def _banded_attention(plain: Plain, o: Any) -> Tensor:
         parts.append((out, log_sum if band.damping is None else log_sum / band.damping[:, None]))
     if together:
         parts.insert(0, attend_one(together, o.v, o.key_bias))
-
-    out, log_sum = parts[0]
-    for other, other_log_sum in parts[1:]:
-        out = out.lerp(other, (other_log_sum - log_sum).sigmoid()[..., None])
-        log_sum = log_sum.logaddexp(other_log_sum)
-    return out
+    return merged(parts)

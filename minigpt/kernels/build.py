@@ -48,9 +48,14 @@ def _name(library: Path) -> str:
     return f"{hashlib.sha256(library.read_bytes()).hexdigest()[:16]}.so"
 
 
+def cpu_features() -> str:
+    if sys.platform != "linux":
+        return ""
+    with Path("/proc/cpuinfo").open() as lines:
+        return next((line for line in lines if line.startswith(("flags", "Features"))), "")
+
+
 def _fingerprint() -> str:
     """Of the sources and the processor, since unlike machines may share one cache folder."""
-    with Path("/proc/cpuinfo").open() as lines:
-        features = next((line for line in lines if line.startswith(("flags", "Features"))), "")
-    identity = " ".join([platform.machine(), features, *FLAGS]).encode()
+    identity = " ".join([platform.machine(), cpu_features(), *FLAGS]).encode()
     return hashlib.sha256(identity + b"".join(source.read_bytes() for source in SOURCES)).hexdigest()[:16]

@@ -9,7 +9,6 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 from torch.autograd.function import Function, FunctionCtx
-from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from minigpt.kernels.build import library
 
@@ -28,26 +27,6 @@ def first_order(backward: Callable[..., Any]) -> Callable[..., Any]:
         return backward(ctx, *gradients)
 
     return checked
-
-
-class TwiceDifferentiable(Function):
-    """The result of `plain(*inputs)`, whose fused attention has no second derivative. The unfused one has."""
-
-    @staticmethod
-    def forward(ctx: Any, result: Tensor, plain: Callable[..., Tensor], *inputs: Tensor) -> Tensor:
-        ctx.plain = plain
-        ctx.save_for_backward(*inputs)
-        return result.view_as(result)
-
-    @staticmethod
-    def backward(ctx: Any, *d_out: Tensor) -> tuple[Tensor | None, ...]:
-        inputs = ctx.saved_tensors
-        if not torch.is_grad_enabled():
-            return d_out[0], None, *(None for _ in inputs)
-        with sdpa_kernel(SDPBackend.MATH):
-            result, wanted = ctx.plain(*inputs), [x for x in inputs if x.requires_grad]
-        found = iter(torch.autograd.grad(result, wanted, d_out, create_graph=True))
-        return None, None, *(next(found) if x.requires_grad else None for x in inputs)
 
 
 class Kernel(Function):
@@ -200,13 +179,13 @@ def attend_one(
     return out, log_sum
 
 
-def cross_entropy_(logits: Tensor, targets: Tensor) -> Tensor:
-    """Each row's loss. The logits, [rows, vocab], are overwritten with its gradient."""
+def cross_entropy(logits: Tensor, targets: Tensor, gradient: bool) -> Tensor:
+    """Each row's loss. With `gradient`, that overwrites the logits, [rows, vocab]."""
     _expect(targets, logits.shape[:1])
     if not logits.is_contiguous() or int(targets.max()) >= logits.shape[1]:
         raise IndexError("the logits must be contiguous, and every target within the vocabulary")
     losses = logits.new_empty(len(logits))
-    _call("cross_entropy", logits, targets.long().contiguous(), losses, *logits.shape)
+    _call("cross_entropy", logits, targets.long().contiguous(), losses, *logits.shape, gradient)
     return losses
 
 

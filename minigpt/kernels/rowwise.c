@@ -89,13 +89,14 @@ void swiglu_backward(const float *x, const float *d_out, float *d_x, idx rows, i
     }
 }
 
-// Writes each row's loss, and overwrites its logits with their gradient. A negative target is ignored.
-void cross_entropy(float *logits, const idx *targets, float *losses, idx rows, idx vocab, idx threads) {
+// Writes each row's loss, and may overwrite its logits with their gradient. A negative target is ignored.
+void cross_entropy(float *logits, const idx *targets, float *losses, idx rows, idx vocab, idx gradient,
+                   idx threads) {
 #pragma omp parallel for num_threads(threads) if (rows > 1)
     for (idx r = 0; r < rows; r++) {
         float *row = logits + r * vocab;
         if (targets[r] < 0) {
-            memset(row, 0, vocab * sizeof(float));
+            if (gradient) memset(row, 0, vocab * sizeof(float));
             losses[r] = 0;
             continue;
         }
@@ -105,12 +106,13 @@ void cross_entropy(float *logits, const idx *targets, float *losses, idx rows, i
         for (int lane = 0; lane < LANES; lane++) peak = peaks[lane] > peak ? peaks[lane] : peak;
         ALONG(vocab, {
             vec weight = vexp(load(row + i, left, -INFINITY) - peak);
-            OUT(row, weight);
+            if (gradient) OUT(row, weight);
             sums += weight;
         });
         float sum = sum_lanes(sums), share = 1 / sum;
+        losses[r] = logf(sum) + (peak - wanted);
+        if (!gradient) continue;
         ALONG(vocab, OUT(row, IN(row) * share));
         row[targets[r]] -= 1;
-        losses[r] = logf(sum) + (peak - wanted);
     }
 }

@@ -4,7 +4,7 @@ Tensors are [batch, tokens, heads, head_dim]. With a cache, the queries are the 
 """
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import partial
 from typing import NamedTuple
@@ -16,10 +16,13 @@ from torch.utils.checkpoint import checkpoint
 
 from minigpt.errors import UserError
 from minigpt.kernels import QUERY_BLOCK, accelerated
+from minigpt.kernels.sdpa import attention_and_log_sum, gives_log_sums, masked_attention, merged
 from minigpt.model.cache import LayerCache
 from minigpt.positions.layers import bands_by_layer
 from minigpt.positions.rope import Rotation
 from minigpt.positions.scheme import Band, Keep, Layout, Scheme, Scores, overrides, require_shape
+
+GPU_SCORES = 2**20  # in one head's block. A GPU wants few, large ones
 
 
 class Operands(NamedTuple):
@@ -110,65 +113,95 @@ def _checked(scores: Scores, q: Tensor, k: Tensor, earlier: int) -> Scores:
 def banded_attention(o: Operands) -> Tensor:
     """A block of queries at a time, and only over the keys that it can see."""
     count, attend = o.queries[0].shape[1], _attend_block
-    if count <= QUERY_BLOCK:
+    size = max(QUERY_BLOCK, GPU_SCORES // o.v.shape[1]) if o.v.is_cuda else QUERY_BLOCK
+    if count <= size:
         return attend(o, slice(0, count))
     if torch.is_grad_enabled():  # the backward pass makes each block's scores again
         attend = partial(checkpoint, _attend_block, use_reentrant=False)
-    return torch.cat([attend(o, rows) for rows in query_blocks(count)], dim=1)
+    return torch.cat([attend(o, rows) for rows in query_blocks(count, size)], dim=1)
 
 
-def query_blocks(count: int) -> list[slice]:
-    return [slice(at, min(count, at + QUERY_BLOCK)) for at in range(0, count, QUERY_BLOCK)]
+def query_blocks(count: int, size: int = QUERY_BLOCK) -> list[slice]:
+    return [slice(at, min(count, at + size)) for at in range(0, count, size)]
 
 
 def attention_weights(o: Operands, rows: slice) -> Tensor:
     """[batch, heads, these queries, keys up to the last of them]"""
     total = o.v.shape[1] - o.queries[0].shape[1] + rows.stop
-    return torch.stack(
-        [F.pad(part, (seen.start, total - seen.stop)) for seen, part in _weights(o, rows)]
-    ).sum(0)
+    with torch.autocast(o.v.device.type, enabled=False):
+        parts = [F.pad(part, (seen.start, total - seen.stop)) for seen, part in _weights(o, rows)]
+    return sum(parts[1:], parts[0])
 
 
-def _attend_block(o: Operands, rows: slice) -> Tensor:
-    v, (batch, _, heads, width) = o.v.transpose(1, 2), o.queries[0].shape
-    mixes = [_by_key_head(weights.to(v.dtype), v) @ v[:, :, seen] for seen, weights in _weights(o, rows)]
-    return sum(mixes[1:], mixes[0]).view(batch, heads, -1, width).transpose(1, 2).to(v.dtype)
+class Sight(NamedTuple):
+    """What a block of queries sees in one band. q, k and v are [batch, heads, tokens, head_dim]."""
+
+    seen: slice
+    q: Tensor
+    k: Tensor
+    v: Tensor
+    offset: Tensor  # [batch or 1, heads or 1, queries, keys]: each score's biases, or −∞ outside the band
 
 
-def _weights(o: Operands, rows: slice) -> list[tuple[slice, Tensor]]:
-    """For each band, the keys that these queries can see in it, and their weights."""
-    batch, new, heads, width = o.queries[0].shape
-    first, total = (o.v.shape[1] - new + row for row in (rows.start, rows.stop))  # the queries' places
-    scores, seen = [], []
+def _sights(o: Operands, rows: slice, dtype: torch.dtype) -> Iterator[Sight]:
+    first, total = (o.v.shape[1] - o.queries[0].shape[1] + row for row in (rows.start, rows.stop))  # places
     for q, k, band in zip(o.queries, o.keys, o.bands, strict=True):
         oldest = min(total, band.since if band.stop is None else max(band.since, first - band.stop + 1))
         end = max(oldest, min(total - band.start, total if band.until is None else band.until))
-        q, k = q[:, rows].transpose(1, 2), k[:, oldest:end].transpose(1, 2)
-        score = (_by_key_head(q, k) / math.sqrt(width) @ k.mT).view(batch, heads, total - first, end - oldest)
-        score = score if score.dtype is torch.float64 else score.float()
-        behind = torch.arange(first, total, device=k.device)[:, None]
-        behind = behind - torch.arange(oldest, end, device=k.device)  # [queries, keys]
-        if band.bias is not None:
-            score = score + band.bias[:, behind.clamp(0, band.bias.shape[1] - 1)]
+        # Each row of the offsets is the one above it, moved by a key. So all are windows on one line.
+        behind = torch.arange(total - 1 - oldest, first - end, -1, device=k.device)
+        line = (
+            k.new_zeros(1, 1) if band.bias is None else band.bias[:, behind.clamp(0, band.bias.shape[1] - 1)]
+        )
+        line = line.to(dtype).where((behind >= band.start) & (behind < (band.stop or total)), -math.inf)
+        offset = line.unfold(1, end - oldest, 1).flip(1)[None]
         if o.key_bias is not None:  # minus the query's own, in two parts, so that large ones lose nothing
             exact = o.key_bias[:, oldest:end].mT[:, :, None]
-            rough, own = exact.to(score.dtype), o.key_bias[:, first:total].mT[..., None].to(score.dtype)
-            score = score + ((rough - own) + (exact - rough).to(score.dtype))
-        if total - first > 1:  # a lone query sees every key of the slice
-            score = score.masked_fill((behind < band.start) | (behind >= (band.stop or total)), -math.inf)
+            rough, own = exact.to(dtype), o.key_bias[:, first:total].mT[..., None].to(dtype)
+            offset = offset + ((rough - own) + (exact - rough).to(dtype))
+        seen = slice(oldest, end)
+        q, k, v = (x.transpose(1, 2).to(dtype) for x in (q[:, rows], k[:, seen], o.v[:, seen]))
+        yield Sight(seen, q, k, v, offset)
+
+
+def _attend_block(o: Operands, rows: slice) -> Tensor:
+    """Scores are never rounded to bf16, and nor are biases. That would handicap these schemes alone."""
+    has_biases = o.key_bias is not None or any(band.bias is not None for band in o.bands)
+    dtype, dampings = _at_least_fp32(o.v) if has_biases else o.v.dtype, [band.damping for band in o.bands]
+    with torch.autocast(o.v.device.type, enabled=False):
+        if not o.score_mod and len(o.bands) == 1 and dampings[0] is None:
+            mixed = masked_attention(*next(_sights(o, rows, dtype))[1:])
+        elif not o.score_mod and gives_log_sums(o.v):
+            sights = zip(_sights(o, rows, dtype), dampings, strict=True)
+            parts = [(*attention_and_log_sum(*s[1:]), d) for s, d in sights if s.offset.numel()]
+            mixed = merged([(out, log_sum if d is None else log_sum / d[rows]) for out, log_sum, d in parts])
+        else:
+            v, (batch, _, heads, width) = o.v.transpose(1, 2), o.queries[0].shape
+            mixes = [_by_key_head(w.to(v.dtype), v) @ v[:, :, seen] for seen, w in _weights(o, rows)]
+            mixed = sum(mixes[1:], mixes[0]).view(batch, heads, -1, width)
+    return mixed.transpose(1, 2).to(o.v.dtype)
+
+
+def _weights(o: Operands, rows: slice) -> list[tuple[slice, Tensor]]:
+    """The definition. For each band, the keys that these queries can see in it, and their weights."""
+    sights, scores = list(_sights(o, rows, _at_least_fp32(o.v))), []
+    for (seen, q, k, _, offset), band in zip(sights, o.bands, strict=True):
+        score = (_by_key_head(q, k) / math.sqrt(q.shape[-1]) @ k.mT).view(*q.shape[:3], k.shape[2]) + offset
         if o.score_mod is not None:
-            changed = o.score_mod(score, rows, slice(oldest, end))
+            changed = o.score_mod(score, rows, seen)
             require_shape("score_mod", changed, score.shape)
             score = changed.masked_fill(score == -math.inf, -math.inf)
         if band.damping is not None:
             log_sum = score.clamp(min=-1e30).logsumexp(dim=-1, keepdim=True)  # finite even with no key
             score = score + log_sum * (1 / band.damping[rows, None] - 1)
         scores.append(score)
-        seen.append(slice(oldest, end))
-    if len(scores) == 1:
-        return [(seen[0], scores[0].softmax(dim=-1))]
-    weights = torch.cat(scores, dim=-1).softmax(dim=-1)
-    return list(zip(seen, weights.split([score.shape[-1] for score in scores], dim=-1), strict=True))
+    weights = (torch.cat(scores, dim=-1) if len(scores) > 1 else scores[0]).softmax(dim=-1)
+    parts = weights.split([score.shape[-1] for score in scores], dim=-1) if len(scores) > 1 else [weights]
+    return [(sight.seen, part) for sight, part in zip(sights, parts, strict=True)]
+
+
+def _at_least_fp32(x: Tensor) -> torch.dtype:
+    return torch.promote_types(x.dtype, torch.float32)
 
 
 def _by_key_head(x: Tensor, shared: Tensor) -> Tensor:

@@ -1,65 +1,91 @@
 """The output layer and the cross-entropy, a few rows at a time, so that the logits are never held whole."""
 
+import functools
+import math
+from collections.abc import Callable
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from minigpt.kernels import accelerated
 from minigpt.kernels.functions import first_order
+from minigpt.kernels.products import operand, product
 
 IGNORE = -100  # a target that is not scored
 
 
 @torch.no_grad()
-def token_losses(hidden: Tensor, weight: Tensor, targets: Tensor) -> Tensor:
-    """The loss of each target, in nats."""
-    rows = _rows_at_once(weight)
+def token_losses(model: Any, hidden: Tensor, targets: Tensor) -> Tensor:
+    """The loss of each target, in nats, from the model's `hidden` states."""
+    rows = _rows_at_once(model.output_weight)
     chunks = zip(hidden.flatten(0, -2).split(rows), targets.flatten().split(rows), strict=True)
-    losses = [losses_leaving_gradient((x @ weight.T).float(), wanted) for x, wanted in chunks]
-    return torch.cat(losses).view(targets.shape)
+    return torch.cat([row_losses(model.logits(x), wanted) for x, wanted in chunks]).view(targets.shape)
 
 
-def summed_loss(hidden: Tensor, weight: Tensor, targets: Tensor) -> Tensor:
+@accelerated
+def row_losses(logits: Tensor, targets: Tensor) -> Tensor:
+    return F.cross_entropy(logits.float(), targets, reduction="none")
+
+
+def summed_loss(hidden: Tensor, weight: Tensor, targets: Tensor, compiled: bool = False) -> Tensor:
     """Equal to `F.cross_entropy(hidden @ weight.T, targets, reduction="sum")`, gradients included."""
-    return _SummedLoss.apply(hidden.flatten(0, -2), weight, targets.flatten())
+    rowwise = _compiled() if compiled else losses_leaving_gradient
+    return _SummedLoss.apply(hidden.flatten(0, -2), weight, targets.flatten(), rowwise)
 
 
 class _SummedLoss(torch.autograd.Function):
     """Takes each chunk's gradients in the forward pass, while its logits are still in the cache."""
 
     @staticmethod
-    def forward(ctx: Any, hidden: Tensor, weight: Tensor, targets: Tensor) -> Tensor:
-        d_hidden, d_weight = torch.empty_like(hidden), torch.zeros_like(weight)
+    def forward(ctx: Any, hidden: Tensor, weight: Tensor, targets: Tensor, rowwise: Any) -> Tensor:
+        vocab, rows = len(weight), _rows_at_once(weight)
+        spare = -vocab % 8  # a GPU's quick products need such sizes, and GPT-2's vocabulary is 50,257
+        table = operand(F.pad(weight, (0, 0, 0, spare)) if spare else weight)
+        d_hidden, d_weight = torch.empty_like(hidden), weight.new_zeros(table.shape)
         total = hidden.new_zeros((), dtype=torch.float32)
-        rows = _rows_at_once(weight)
-        for x, d_x, wanted in zip(hidden.split(rows), d_hidden.split(rows), targets.split(rows), strict=True):
-            logits = (x @ weight.T).float()
-            total += losses_leaving_gradient(logits, wanted).sum()
-            d_logits = logits.to(weight.dtype)
-            d_x.copy_(d_logits @ weight)
-            d_weight += d_logits.T @ x
-        ctx.save_for_backward(d_hidden, d_weight)
+        chunks = zip(operand(hidden).split(rows), d_hidden.split(rows), targets.split(rows), strict=True)
+        for x, d_x, wanted in chunks:
+            logits = product(x, table.T)
+            logits[:, vocab:] = -math.inf
+            total += rowwise(logits, wanted).sum()
+            d_x.copy_(product(logits, table))
+            d_weight += product(logits.T, x)
+        ctx.save_for_backward(d_hidden, d_weight[:vocab])
         return total
 
     @staticmethod
     @first_order
-    def backward(ctx: Any, *d_total: Tensor) -> tuple[Tensor, Tensor, None]:
+    def backward(ctx: Any, *d_total: Tensor) -> tuple[Tensor, Tensor, None, None]:
         d_hidden, d_weight = ctx.saved_tensors
-        return d_hidden * d_total[0], d_weight * d_total[0], None
+        return d_hidden * d_total[0], d_weight * d_total[0], None, None
 
 
 @accelerated
 def losses_leaving_gradient(logits: Tensor, targets: Tensor) -> Tensor:
     """Each row's loss. The logits are overwritten with its gradient: softmax, minus 1 at the target."""
-    scored, column = (targets != IGNORE)[:, None], targets.clamp(min=0)[:, None]
-    logits -= logits.logsumexp(dim=-1, keepdim=True)
-    losses = -logits.gather(1, column) * scored
-    logits.exp_().scatter_add_(1, column, -torch.ones_like(losses)).mul_(scored)
-    return losses[:, 0]
+    log_p = logits.log_softmax(dim=-1, dtype=torch.float32)
+    losses = F.nll_loss(log_p, targets, reduction="none")
+    gradient = log_p.exp_().scatter_add_(1, targets.clamp(min=0)[:, None], -torch.ones_like(losses)[:, None])
+    logits.copy_(gradient.mul_((targets != IGNORE)[:, None]))
+    return losses
+
+
+@functools.cache
+def _compiled() -> Callable[[Tensor, Tensor], Tensor]:
+    """Uncompiled, a GPU spends longer on trips through the logits than on the output layer's products."""
+
+    def fusable(logits: Tensor, targets: Tensor) -> Tensor:  # a scatter would end the fused kernel
+        log_p, scored = logits.float().log_softmax(dim=-1), (targets != IGNORE)[:, None]
+        is_target = torch.arange(logits.shape[1], device=logits.device) == targets[:, None]
+        logits.copy_((log_p.exp() - is_target.float()) * scored)
+        return -log_p.where(is_target, 0).sum(dim=-1)
+
+    return torch.compile(fusable, dynamic=False)
 
 
 def _rows_at_once(weight: Tensor) -> int:
     """A CPU is quickest when the logits stay in its cache. A GPU wants few, large products."""
     logits_at_once = 2**21 if weight.is_cpu else 2**27
-    return max(256, logits_at_once // len(weight))
+    return max(256, logits_at_once // len(weight) // 128 * 128)

@@ -21,6 +21,11 @@ from minigpt.positions.scheme import Scheme, find_scheme, require_shape
 
 
 @accelerated
+def linear(x: Tensor, weight: Tensor) -> Tensor:
+    return F.linear(x, weight)
+
+
+@accelerated
 def rms_norm(x: Tensor, gain: Tensor, eps: float) -> Tensor:
     """x / √(mean(x²) + ε) · gain"""
     return F.rms_norm(x, gain.shape, gain.to(x.dtype), eps)
@@ -44,6 +49,11 @@ def causal_attention(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
     return F.scaled_dot_product_attention(q, k, v, mask, is_causal=causal, enable_gqa=shared).transpose(1, 2)
 
 
+class Linear(nn.Linear):
+    def forward(self, x: Tensor) -> Tensor:
+        return linear(x, self.weight) if self.bias is None else linear(x, self.weight) + self.bias
+
+
 class RMSNorm(nn.Module):
     def __init__(self, dim: int, eps: float) -> None:
         super().__init__()
@@ -58,8 +68,8 @@ class Attention(nn.Module):
     def __init__(self, s: ModelSettings) -> None:
         super().__init__()
         self.heads = [s.heads, s.key_heads, s.key_heads]  # of q, k and v
-        self.qkv = nn.Linear(s.dim, sum(self.heads) * s.head_size, bias=False)
-        self.out = nn.Linear(s.heads * s.head_size, s.dim, bias=False)
+        self.qkv = Linear(s.dim, sum(self.heads) * s.head_size, bias=False)
+        self.out = Linear(s.heads * s.head_size, s.dim, bias=False)
         self.q_norm = RMSNorm(s.head_size, s.norm_eps) if s.qk_norm else nn.Identity()
         self.k_norm = RMSNorm(s.head_size, s.norm_eps) if s.qk_norm else nn.Identity()
 
@@ -82,8 +92,8 @@ class Attention(nn.Module):
 class SwiGLU(nn.Module):
     def __init__(self, s: ModelSettings) -> None:
         super().__init__()
-        self.gate_up = nn.Linear(s.dim, 2 * s.mlp_size, bias=False)
-        self.down = nn.Linear(s.mlp_size, s.dim, bias=False)
+        self.gate_up = Linear(s.dim, 2 * s.mlp_size, bias=False)
+        self.down = Linear(s.mlp_size, s.dim, bias=False)
 
     def forward(self, x: Tensor) -> Tensor:
         return self.down(swiglu(self.gate_up(x)))
@@ -124,7 +134,10 @@ class Transformer(nn.Module):
 
     def forward(self, ids: Tensor, cache: Cache | None = None) -> Tensor:
         """Logits [batch, tokens, vocab] for the token after each of `ids` [batch, tokens]."""
-        return F.linear(self.hidden(ids, cache), self.output_weight)
+        return self.logits(self.hidden(ids, cache))
+
+    def logits(self, hidden: Tensor) -> Tensor:
+        return linear(hidden, self.output_weight)
 
     def hidden(self, ids: Tensor, cache: Cache | None = None, start: int = 0) -> Tensor:
         """Everything but the output layer: [batch, tokens, dim]. `start` shifts all positions."""

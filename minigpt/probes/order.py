@@ -11,6 +11,7 @@ from torch import Tensor
 from minigpt.figures import doubling_axis, legend, new_figure, plot_lines
 from minigpt.model.banded import as_banded
 from minigpt.model.loss import token_losses
+from minigpt.model.tail import last_hidden
 from minigpt.model.transformer import Block, Transformer
 from minigpt.probes.context import Findings, ProbeContext, batches, with_interval
 from minigpt.tables import shown, table
@@ -36,7 +37,7 @@ def measure(context: ProbeContext) -> Findings:
         intact, intact_loss = _last_output(model, tokens)
         for span in [*(span for span in SPANS if span < prefix), prefix]:
             output, loss = _last_output(model, shuffled(tokens, span))
-            before, after = (F.linear(x, model.output_weight).log_softmax(dim=-1) for x in (intact, output))
+            before, after = (model.logits(x).log_softmax(dim=-1) for x in (intact, output))
             row = keys | {"span": span, "whole": span == prefix}
             row["output_change"] = float(relative_change(output, intact).mean())
             row["divergence"] = float(F.kl_div(after, before, log_target=True, reduction="batchmean"))
@@ -57,9 +58,9 @@ def shuffled(tokens: np.ndarray, span: int) -> np.ndarray:
 
 
 def _last_output(model: Transformer, tokens: np.ndarray) -> tuple[Tensor, np.ndarray]:
-    hidden = torch.cat([model.hidden(ids[:, :-1])[:, -1] for ids in batches(tokens, model)])
+    hidden = torch.cat([last_hidden(model, ids[:, :-1], 1)[:, 0] for ids in batches(tokens, model)])
     targets = torch.from_numpy(tokens[:, -1]).to(hidden.device)
-    return hidden, token_losses(hidden, model.output_weight, targets).cpu().numpy()
+    return hidden, token_losses(model, hidden, targets).cpu().numpy()
 
 
 def describe(findings: Findings) -> str:

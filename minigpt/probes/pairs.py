@@ -87,7 +87,7 @@ def _losses(model: Transformer, context: ProbeContext, texts: list[str]) -> np.n
         [alike] = np.nonzero(lengths == length)
         sums[alike] = np.concatenate(
             [
-                token_losses(model.hidden(ids[:, :-1]), model.output_weight, ids[:, 1:]).sum(dim=1).cpu()
+                token_losses(model, model.hidden(ids[:, :-1]), ids[:, 1:]).sum(dim=1).cpu()
                 for ids in batches(np.array([encoded[index] for index in alike]), model)
             ]
         )

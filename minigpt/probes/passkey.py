@@ -4,11 +4,11 @@ from typing import Any
 
 import numpy as np
 import torch
-import torch.nn.functional as F
 from matplotlib.figure import Figure
 
 from minigpt.errors import UserError
 from minigpt.figures import heat_maps, message_figure
+from minigpt.model.tail import last_hidden
 from minigpt.model.transformer import Transformer
 from minigpt.probes.context import Findings, NotApplicable, ProbeContext
 from minigpt.tables import grouped, pivot, table
@@ -44,7 +44,7 @@ def _trials(model: Transformer, context: ProbeContext, length: int) -> list[dict
                 return []
             tokens, answer = made
             ids = torch.tensor([tokens], device=model.tokens.device)
-            guesses = F.linear(model.hidden(ids[:, :-1])[:, -answer:], model.output_weight).argmax(dim=-1)
+            guesses = model.logits(last_hidden(model, ids[:, :-1], answer)).argmax(dim=-1)
             right.append(torch.equal(guesses, ids[:, -answer:]))  # just when greedy decoding would recite it
         rows.append({"depth": depth, "accuracy": float(np.mean(right)), "samples": len(right)})
     return rows

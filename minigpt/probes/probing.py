@@ -50,7 +50,8 @@ def probe(model: PathLike, *, options: ProbeOptions) -> dict[str, Any]:
         "pairs": options.pairs,
         "pairs_hash": own and digest(own),
     }
-    found["probes"] = {name: _measure(name, context) for name in names}
+    with m.computing():
+        found["probes"] = {name: _measure(name, context) for name in names}
     return m.save(found, [names, samples, distances, own], _plots)
 
 

@@ -99,7 +99,7 @@ def ending_losses(model: Transformer, context: np.ndarray, endings: np.ndarray) 
     for ending in torch.from_numpy(endings).to(device):
         cache._rewind(len(context))
         hidden = model.hidden(ending[None, :-1], cache)
-        losses.append(float(token_losses(hidden, model.output_weight, ending[None, 1:]).mean()))
+        losses.append(float(token_losses(model, hidden, ending[None, 1:]).mean()))
     return losses
 
 

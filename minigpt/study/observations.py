@@ -93,6 +93,7 @@ def _rows(run: Record) -> Rows:
         code = f", scheme file {found['code_hash'][:8]}" if was_edited and found.get("code_hash") else ""
         if (trained := found.get("training_length")) not in (None, run["settings"]["context"]):
             code += f", 1× taken as {trained:,}"  # the scalings extend from there
+        code += ", in bf16" * (found.get("precision") == "bf16")
         basis = Basis(found["data_hash"], found["tokenizer_hash"], targets=code)
         yield from _probed(found, basis) if "probes" in found else _evaluated(found, basis)
 

@@ -12,8 +12,9 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from minigpt.devices import autocast, pick_device
+from minigpt.devices import pick_device
 from minigpt.errors import UserError
+from minigpt.kernels.products import precision
 from minigpt.model.loss import IGNORE, summed_loss
 from minigpt.model.transformer import Transformer
 from minigpt.training.induction import count_queries, summed_induction_loss
@@ -92,16 +93,16 @@ def process_group(device_name: str) -> Iterator[ProcessGroup]:
 class SummedLoss(nn.Module):
     """DDP follows what `forward` computes, so the loss has to be inside it."""
 
-    def __init__(self, model: Transformer) -> None:
+    def __init__(self, model: Transformer, compiled: bool = False) -> None:
         super().__init__()
-        self.model = model
+        self.model, self.compiled = model, compiled
 
     def forward(self, inputs: Tensor, targets: Tensor, induction: bool) -> Tensor:
         """The language-model loss, and the induction loss."""
         given: list[Any] = []
         last = self.model.blocks[-1]
         with last.register_forward_pre_hook(lambda block, arguments: given.extend(arguments[:2])):
-            loss = summed_loss(self.model.hidden(inputs), self.model.output_weight, targets)
+            loss = summed_loss(self.model.hidden(inputs), self.model.output_weight, targets, self.compiled)
         extra = (
             summed_induction_loss(last, given[0], given[1], inputs, targets)
             if induction
@@ -112,11 +113,16 @@ class SummedLoss(nn.Module):
 
 class Gradients:
     def __init__(
-        self, model: Transformer, group: ProcessGroup, micro_batch_size: int, bf16: bool = False
+        self,
+        model: Transformer,
+        group: ProcessGroup,
+        micro_batch_size: int,
+        bf16: bool = False,
+        compiled: bool = False,
     ) -> None:
         self.group, self.micro_batch_size, self.bf16 = group, micro_batch_size, bf16
         self.parameters = list(model.parameters())
-        self.loss: nn.Module = SummedLoss(model)
+        self.loss: nn.Module = SummedLoss(model, compiled)
         self.without_sync = nullcontext
         self.induction_loss = 0.0  # of the last batch
         if group.size > 1:
@@ -137,7 +143,7 @@ class Gradients:
         totals = torch.zeros(2, device=device)
         for done, part in enumerate(passes, start=1):
             with nullcontext() if done == len(passes) else self.without_sync():
-                with autocast(device, self.bf16):
+                with precision(device, self.bf16):
                     losses = self.loss(*(x.to(device) for x in part), induction_weight > 0)
                 losses.backward(shares)
             totals += losses.detach()

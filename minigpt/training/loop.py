@@ -9,7 +9,7 @@ import torch
 
 from minigpt.config import Settings
 from minigpt.data import Corpus
-from minigpt.devices import compiles, seeded, uses_bf16
+from minigpt.devices import compiles, seeded
 from minigpt.errors import Interrupted, UserError, deferred_signals, warn
 from minigpt.evaluation.scoring import held_out_examples, score_answers, validate
 from minigpt.model.transformer import Transformer
@@ -42,7 +42,7 @@ def run_steps(
     group.broadcast_tensors(model.state_dict() | optimizer.state)
     done, seconds = group.broadcast((start.step, start.seconds) if start else (0, 0.0))
 
-    rows, bf16 = micro_batch_size(s, group.size), uses_bf16(s.precision, group.device)
+    rows, bf16 = micro_batch_size(s, group.size), s.precision == "bf16"
     trainee = model.train()
     if compiles(s.compile, group.device):
         began, alone, batch = (
@@ -51,9 +51,9 @@ def run_steps(
             batches.at(done + 1, range(rows)),
         )
         with seeded(group.device):
-            trainee = _compiled(model, lambda twin: Gradients(twin, alone, rows, bf16).compute(*batch))
+            trainee = _compiled(model, lambda twin: Gradients(twin, alone, rows, bf16, True).compute(*batch))
         seconds += time.perf_counter() - began
-    gradients = Gradients(trainee, group, rows, bf16)
+    gradients = Gradients(trainee, group, rows, bf16, compiled=trainee is not model)
 
     with deferred_signals() as signals:
         for step in range(done + 1, s.steps + 1):

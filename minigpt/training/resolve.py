@@ -2,17 +2,21 @@
 
 from dataclasses import asdict, fields, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
+
+import torch
 
 from minigpt.config import DataSettings, ModelSettings, SessionSettings, Settings, flag, part
 from minigpt.data import absolute_source
 from minigpt.data.tasks import find_task
 from minigpt.errors import UserError, warn
+from minigpt.kernels.products import has_bf16_units
 from minigpt.positions.scalings import Scaling
 from minigpt.positions.scheme import find_scheme
 from minigpt.runs.folder import Run
 
 ADAMW_LR = 0.003
+BF16_DIM, BF16_TOKENS = 96, 1024  # the smallest width and batch at which a CPU was seen to gain from bf16
 SESSION = {field.name for field in fields(SessionSettings)}
 EXECUTION = SESSION - {"precision"}  # the settings that change nothing in what a run learns
 FREE_IN_A_FINE_TUNE = (
@@ -100,6 +104,15 @@ def resumed_settings(given: dict[str, Any], run: Run) -> Settings:
             f"Or start a new run, with --init-from {run.folder} if it should keep these weights."
         )
     return replace(run.settings, **given)
+
+
+def settled_precision(s: Settings, device: torch.device) -> Literal["fp32", "bf16"]:
+    if s.precision != "auto":
+        return s.precision
+    if device.type == "cuda":
+        return "bf16" if torch.cuda.is_bf16_supported(including_emulation=False) else "fp32"
+    pays = s.dim >= BF16_DIM and s.batch_size * s.context >= BF16_TOKENS
+    return "bf16" if device.type == "cpu" and pays and has_bf16_units() else "fp32"
 
 
 def _differences(saved: dict[str, Any], given: dict[str, Any]) -> str:

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from minigpt.devices import reuse_freed_memory, uses_bf16
+from minigpt.devices import reuse_freed_memory
 from minigpt.errors import UserError, note, readers_may_leave
 from minigpt.files import write_json
 from minigpt.presets import read_config, typed
@@ -75,11 +75,10 @@ def _begin(
 def _train_on_main(start: Start, group: ProcessGroup) -> None:
     s, corpus, model, folder = start.settings, start.corpus, start.model, start.run.folder
     parameters, tokens = sum(p.numel() for p in model.parameters()), s.steps * s.batch_size * s.context
-    precision = "bf16" if uses_bf16(s.precision, group.device) else "fp32"
     seen = "fresh examples" if corpus.task else f"{tokens / len(corpus.train.tokens):.2f} epochs"
     note(
         f"Training {folder}: {s.pos} positions, {parameters:,} parameters, {tokens:,} tokens "
-        f"({seen}), on {group.device} in {precision}."
+        f"({seen}), on {group.device} in {s.precision}."
     )
     done = start.checkpoint.step if start.checkpoint else 0
     if start.checkpoint:  # a kill may have fallen between a checkpoint and its copy of the weights
@@ -93,7 +92,7 @@ def _train_on_main(start: Start, group: ProcessGroup) -> None:
         summary = validation_metrics(model, corpus) | {"parameters": parameters, "train_tokens": tokens}
         require_finite(summary["val_loss"], s.steps, s)
         summary |= {"train_seconds": seconds, "tokens_per_s": tokens / seconds}
-        machine = {"device": str(group.device), "precision": precision, "processes": group.size}
+        machine = {"device": str(group.device), "precision": s.precision, "processes": group.size}
         recorder.draw_loss(s.pos)
         write_json(folder / "summary.json", summary | machine | {"threads": torch.get_num_threads()})
         recorder.wandb.summarize(summary)

@@ -22,14 +22,14 @@ from minigpt.runs.checkpoints import Checkpoint, checksum, latest_checkpoint
 from minigpt.runs.folder import Run, fresh_folder, hashes, new_model
 from minigpt.training.distributed import ProcessGroup
 from minigpt.training.memory import refuse_if_too_big
-from minigpt.training.resolve import fine_tune_settings, new_settings, resumed_settings
+from minigpt.training.resolve import fine_tune_settings, new_settings, resumed_settings, settled_precision
 
 LIBRARIES = ("torch", "numpy", "tokenizers", "safetensors")
 
 
 @dataclass(frozen=True)
 class Start:
-    settings: Settings
+    settings: Settings  # the run's, with the precision settled
     corpus: Corpus
     model: Transformer
     run: Run
@@ -70,8 +70,11 @@ def new_run(given: dict[str, Any], group: ProcessGroup, held: ExitStack) -> Star
     _refuse_if_taken(folder)  # again, now that no other process can be writing
     s = replace(s, out=str(folder))
     facts = {"id": uuid.uuid4().hex[:12], "vocab_size": vocab_size, "parent": lineage}
-    facts |= {"hashes": hashes(corpus), "versions": _versions()}
-    return Start(s, corpus, model, Run.create(folder, s, corpus.tokenizer, facts))
+    precision = settled_precision(s, group.device)
+    facts |= {"hashes": hashes(corpus), "versions": _versions(), "began_in": precision}
+    return Start(
+        replace(s, precision=precision), corpus, model, Run.create(folder, s, corpus.tokenizer, facts)
+    )
 
 
 def resumed_run(given: dict[str, Any], run: Run, group: ProcessGroup, held: ExitStack) -> Start:
@@ -108,7 +111,10 @@ def resumed_run(given: dict[str, Any], run: Run, group: ProcessGroup, held: Exit
             raise UserError(f"{s.init_from} has changed since {run.folder} began. Start a new run from it.")
         _inherit(model, parent)
     note(f"Resuming {run.folder} at step {checkpoint.step if checkpoint else 0} of {s.steps}.")
-    return Start(s, corpus, model, run.with_settings(s), checkpoint)
+    precision = settled_precision(s, group.device)
+    if s.precision == "auto" and group.device.type == "cpu" and run.record.get("began_in") != "bf16":
+        precision = "fp32"  # so that it resumes exactly
+    return Start(replace(s, precision=precision), corpus, model, run.with_settings(s), checkpoint)
 
 
 def broadcast_start(start: Start | None, group: ProcessGroup) -> Start:

@@ -82,7 +82,8 @@ def test_the_tokenizer_spells_an_example(name):
 
 def test_accuracy_counts_answers_and_exact_counts_examples():
     class Repeats:
-        tokens = output_weight = torch.eye(3)
+        tokens = torch.eye(3)
+        logits = torch.nn.Identity()
 
         def hidden(self, ids):
             return torch.eye(3)[ids]

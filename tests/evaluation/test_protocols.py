@@ -65,7 +65,12 @@ def test_a_cap_draws_on_the_whole_text():
 
 def context_free_model(log_probabilities):
     weight = torch.tensor(log_probabilities)[:, None]
-    return SimpleNamespace(tokens=weight, output_weight=weight, hidden=lambda ids: torch.ones(*ids.shape, 1))
+    return SimpleNamespace(
+        tokens=weight,
+        output_weight=weight,
+        logits=lambda x: x @ weight.T,
+        hidden=lambda ids: torch.ones(*ids.shape, 1),
+    )
 
 
 def test_tokens_are_averaged_not_windows():

@@ -150,7 +150,7 @@ def test_nan_is_not_swallowed():
     x[0, 3] = math.nan
     assert attend([torch.ones_like(x)], [x], torch.ones_like(x), [Band()])[0, 3:].isnan().all()
     assert swiglu(x)[0, 3].isnan().all()
-    assert kernels.cross_entropy_(x[0, :, 0].clone(), torch.zeros(20, dtype=torch.long))[3].isnan()
+    assert kernels.cross_entropy(x[0, :, 0].clone(), torch.zeros(20, dtype=torch.long), True)[3].isnan()
 
 
 def test_shapes_that_do_not_fit_never_reach_c():
@@ -159,7 +159,7 @@ def test_shapes_that_do_not_fit_never_reach_c():
         with pytest.raises(ValueError, match="expected the shape"):
             attend([q], [k], k, [Band()])
     with pytest.raises(IndexError):
-        kernels.cross_entropy_(torch.ones(2, 5), torch.tensor([0, 5]))
+        kernels.cross_entropy(torch.ones(2, 5), torch.tensor([0, 5]), True)
 
 
 def test_without_a_compiler_the_model_still_runs(tmp_path, monkeypatch):

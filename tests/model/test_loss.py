@@ -1,10 +1,17 @@
+from types import SimpleNamespace
+
 import pytest
 import torch
 import torch.nn.functional as F
 from support import DEVICE, assert_close, random_ids, random_model
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from minigpt.kernels.products import precision
 from minigpt.model.loss import IGNORE, summed_loss, token_losses
+
+
+def output_layer(weight):
+    return SimpleNamespace(output_weight=weight, logits=lambda x: x @ weight.T)
 
 
 @pytest.mark.parametrize("vocab", [3, 65, 5003])  # the last takes several chunks
@@ -16,7 +23,7 @@ def test_the_chunked_loss_equals_torchs(vocab, either_path):
     targets[1, 50:] = IGNORE
 
     expected = F.cross_entropy((hidden @ weight.T).mT, targets, reduction="none")
-    assert_close(token_losses(hidden, weight, targets), expected)
+    assert_close(token_losses(output_layer(weight), hidden, targets), expected)
     loss = summed_loss(hidden, weight, targets)
     assert_close(loss, expected.sum())
     assert_close(*(torch.autograd.grad(total / 7, (hidden, weight)) for total in (loss, expected.sum())))
@@ -25,7 +32,7 @@ def test_the_chunked_loss_equals_torchs(vocab, either_path):
 def test_bf16_gives_nearly_the_gradients_of_fp32(pos):
     def gradient(bf16):
         model, ids = random_model(pos=pos), random_ids(20)
-        with torch.autocast(ids.device.type, torch.bfloat16, enabled=bf16):
+        with precision(ids.device, bf16):
             loss = summed_loss(model.hidden(ids[:, :-1]), model.output_weight, ids[:, 1:])
         return torch.cat([g.flatten() for g in torch.autograd.grad(loss, list(model.parameters()))])
 
@@ -67,7 +74,7 @@ def test_no_tensor_grows_faster_than_the_length(settings, either_path):
 def test_the_logits_of_a_long_sequence_are_never_held_whole():
     with LargestTensor() as watch:
         losses = token_losses(
-            torch.zeros(1, 2048, 2), torch.zeros(50_257, 2), random_ids(2048, batch=1).cpu()
+            output_layer(torch.zeros(50_257, 2)), torch.zeros(1, 2048, 2), random_ids(2048, batch=1).cpu()
         )
     assert watch.size <= 256 * 50_257
     assert_close(losses.exp(), torch.full((1, 2048), 50_257.0))

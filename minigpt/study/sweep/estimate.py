@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from minigpt.config import ModelSettings, Settings, part
-from minigpt.devices import pick_device, uses_bf16
+from minigpt.devices import pick_device
 from minigpt.errors import UserError
 from minigpt.evaluation.plan import SAME_TARGETS, plan_request
 from minigpt.model.transformer import Transformer
@@ -21,6 +21,7 @@ from minigpt.training.distributed import Gradients, ProcessGroup
 from minigpt.training.loop import SAMPLED_TARGETS
 from minigpt.training.memory import micro_batch_size, refuse_if_too_big
 from minigpt.training.optimizer import Optimizer
+from minigpt.training.resolve import settled_precision
 
 # Guesses, since a dry run reads no text.
 VALIDATION_TOKENS = 250_000
@@ -61,7 +62,7 @@ class Estimator:
             vocab_size=_vocabulary(s),
             batch_size=rows,
             optimizer=s.optimizer,
-            precision=s.precision,
+            precision=settled_precision(s, self.device),
         )
         if shape not in self._speeds:
             work = 3 * rows * s.context * _flops(shape, s.context)  # the backward pass costs two forward ones
@@ -71,9 +72,7 @@ class Estimator:
     def _time_a_step(self, s: Settings) -> float:
         refuse_if_too_big(s, s.vocab_size, self.device, 1)
         model = Transformer(s, s.vocab_size).to(self.device)
-        gradients = Gradients(
-            model, ProcessGroup(self.device), s.batch_size, uses_bf16(s.precision, self.device)
-        )
+        gradients = Gradients(model, ProcessGroup(self.device), s.batch_size, s.precision == "bf16")
         optimizer = Optimizer(model, s)
         tokens = torch.randint(s.vocab_size, (s.batch_size, s.context + 1), generator=torch.Generator())
         times: list[float] = []
