@@ -1,7 +1,8 @@
 PYTHON ?= python3
+DEVICE ?= cuda
 BIN := .venv/bin
 
-.PHONY: train study test lint
+.PHONY: train study test lint gpu
 
 train: .venv/installed
 	$(BIN)/python scripts/train.py --pos rope $(ARGS)
@@ -11,6 +12,10 @@ study: .venv/installed
 
 test: .venv/installed-dev
 	$(BIN)/python -m pytest $(ARGS)
+
+gpu: .venv/installed-dev
+	-$(BIN)/python scripts/bench.py step attention decode --device $(DEVICE)
+	$(BIN)/python -m pytest --device $(DEVICE)
 
 lint: .venv/installed-dev
 	$(BIN)/ruff check .

@@ -11,6 +11,7 @@ from minigpt.errors import UserError
 if TYPE_CHECKING:
     from minigpt.evaluation.lengths import evaluate
     from minigpt.generation import generate
+    from minigpt.inspection.texts import inspect
     from minigpt.loading import export, load
     from minigpt.model.cache import Cache
     from minigpt.positions.rope import Rotation
@@ -34,6 +35,7 @@ __all__ = [
     "evaluate",
     "export",
     "generate",
+    "inspect",
     "load",
     "probe",
     "register_scaling",
@@ -55,6 +57,7 @@ _HOMES = {
     "evaluate": "evaluation.lengths",
     "export": "loading",
     "generate": "generation",
+    "inspect": "inspection.texts",
     "load": "loading",
     "probe": "probes.probing",
     "register_scaling": "positions.scalings",

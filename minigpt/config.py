@@ -73,6 +73,8 @@ class ModelSettings:
     """The width of the SwiGLU layer. By default, 8/3 of dim, rounded up to a multiple of 32."""
     qk_norm: bool = True
     """Normalise q and k, with a learned gain."""
+    qkv_bias: bool = False
+    """Add a bias to q, k and v, as Qwen2 does."""
     tie_embeddings: bool = False
     """Use the token table as the output layer too."""
     embedding_norm: bool = True
@@ -124,6 +126,7 @@ class ModelSettings:
 
     def trunk_parameters(self, vocab_size: int) -> int:
         norms = 2 * self.dim + (2 * self.head_size if self.qk_norm else 0)
+        norms += (self.heads + 2 * self.key_heads) * self.head_size if self.qkv_bias else 0
         block = self.dim * (2 * (self.heads + self.key_heads) * self.head_size + 3 * self.mlp_size) + norms
         return self.layers * block + self.dim + vocab_size * self.dim * (1 if self.tie_embeddings else 2)
 
@@ -155,8 +158,9 @@ class ModelSettings:
 
     def resolved(self, scaling: "str | Scaling") -> "Scaling":
         """`auto` extends plain RoPE, and leaves any other model as it was trained."""
-        from minigpt.positions.scalings import AUTO, BEST_UNTUNED, Scaling
+        from minigpt.positions.scalings import AUTO, BEST_UNTUNED, Scaling, as_registered
 
+        scaling = as_registered(scaling) if isinstance(scaling, str) else scaling
         if scaling == AUTO:
             scaling = (
                 BEST_UNTUNED if self.takes_scalings and self.rope_scaling == "none" else self.rope_scaling

@@ -65,6 +65,18 @@ def unknown(kind: str, name: str, known: Iterable[str]) -> UserError:
     return UserError(f"unknown {kind} {name!r}.{guess}{listing}")
 
 
+def spelt(name: str, known: Iterable[str]) -> str:
+    """The known name that differs from this one in letter case alone, or else the name as it is."""
+    names = list(known)
+    return name if name in names else next((n for n in names if n.lower() == str(name).lower()), name)
+
+
+def choice(kind: str, name: str, known: Iterable[str]) -> str:
+    if (found := spelt(name, names := list(known))) not in names:
+        raise unknown(kind, str(name), names)
+    return found
+
+
 def note(message: str) -> None:
     """Progress goes to stderr, so that stdout holds results alone."""
     print(message, file=sys.stderr, flush=True)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import io
 import math
 import textwrap
+import warnings
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
@@ -69,14 +70,15 @@ def plot_lines(
 
 def legend(place: Axes | Figure, axes: Axes, **look: Any) -> None:
     named = [line for line in axes.lines if not str(line.get_label()).startswith("_child")]
-    labels = [name if len(name := str(line.get_label())) < 40 else name[:38] + "…" for line in named]
+    labels = [textwrap.fill(str(line.get_label()), 36, max_lines=4, placeholder="…") for line in named]
     look.setdefault("fontsize", "small")
-    place.legend(named, labels, frameon=False, **look)
+    for text in place.legend(named, labels, frameon=False, **look).get_texts():
+        text.set_parse_math(False)
 
 
 def doubling_axis(axes: Axes, name: str) -> None:
     axes.set_xscale("log", base=2)
-    axes.xaxis.set_major_formatter("{x:,.0f}")
+    axes.xaxis.set_major_formatter("{x:,.10g}")
     axes.set_xlabel(name)
 
 
@@ -111,7 +113,14 @@ def heat_maps(
     return figure
 
 
-def as_png(figure: Figure) -> bytes:
-    image = io.BytesIO()
-    figure.savefig(image, format="png", dpi=130)
+def as_png(figure: Figure, title: str = "") -> bytes:
+    if title:
+        figure.suptitle("\n".join(filter(None, [title, figure.get_suptitle()])), parse_math=False, wrap=False)
+    return rendered(figure, format="png", dpi=130)
+
+
+def rendered(figure: Figure, **how: Any) -> bytes:
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Glyph .* missing")  # a name may be in any script
+        figure.savefig(image := io.BytesIO(), **how)
     return image.getvalue()

@@ -5,7 +5,6 @@ import math
 from collections.abc import Iterable, Iterator
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from minigpt.data import Tokenizer
@@ -53,10 +52,9 @@ def sample(
 ) -> Iterator[int]:
     generator = torch.Generator().manual_seed(options.seed)
     cache = Cache(len(ids) + count - 1)  # the last token is never fed back
-    weight = model.output_weight[:vocab_size]  # some models have spare rows that stand for no token
     for _ in range(count):
-        hidden = model.hidden(torch.tensor([ids], device=weight.device), cache)
-        logits = F.linear(hidden[0, -1], weight).float().cpu()
+        hidden = model.hidden(torch.tensor([ids], device=model.tokens.device), cache)
+        logits = model.logits(hidden[0, -1])[:vocab_size].float().cpu()  # spare rows stand for no token
         if not logits.max().isfinite():
             raise UserError("the model's output is not finite, so its weights are broken. Use other weights.")
         if options.temperature == 0:

@@ -1,8 +1,12 @@
 """MODEL, as every command takes it: a run folder, or hf: and a hub id or a folder."""
 
+import copy
 import os
 from contextlib import suppress
 from pathlib import Path
+from typing import TypeGuard, cast
+
+from torch import nn
 
 from minigpt.data import Tokenizer
 from minigpt.devices import pick_device
@@ -10,6 +14,8 @@ from minigpt.errors import UserError, warn
 from minigpt.files import PathLike
 from minigpt.model.transformer import Transformer
 from minigpt.runs.folder import Run
+
+Model = PathLike | Transformer | tuple[Transformer, Tokenizer]
 
 
 def load(
@@ -24,7 +30,43 @@ def load(
         from minigpt import hf
 
         transformer, tokenizer = hf.load(os.fspath(model).removeprefix("hf:"))
+    transformer.source = os.fspath(model)
     return transformer.scaled(scaling, factor).to(place), tokenizer
+
+
+def opened(model: Model, device: str) -> tuple[Transformer, Tokenizer]:
+    """Also for a model that is loaded already, which stays as it is, and where it is unless `device` says."""
+    if is_path(model):
+        return load(model, device=device)
+    given, tokenizer = model if isinstance(model, tuple) and len(model) == 2 else (model, None)
+    if not isinstance(given, nn.Module) or not hasattr(given, "hidden") or not (tokenizer or given.source):
+        raise UserError("a model is a run folder, hf: and an id, or what minigpt.load returns.")
+    loaded = cast(Transformer, given)
+    moves = device != "auto" and pick_device(device) != loaded.tokens.device
+    if moves or loaded.training:
+        loaded = copy.deepcopy(loaded).eval().to(pick_device(device) if moves else loaded.tokens.device)
+    if tokenizer is None:
+        from minigpt import hf
+
+        run = run_of(loaded.source)
+        tokenizer = run.tokenizer() if run else hf.tokenizer_of(loaded.source[3:], len(loaded.tokens))
+    return loaded.scaled(None), tokenizer
+
+
+def is_path(model: object) -> TypeGuard[PathLike]:
+    return isinstance(model, str | os.PathLike)
+
+
+def why_not_ours(model: object) -> str | None:
+    """For what needs the inside of our own model."""
+    if isinstance(model, Transformer):
+        return None
+    return "it needs minigpt's own layers, and this model runs through transformers"
+
+
+def require_ours(model: object, what: str) -> None:
+    if reason := why_not_ours(model):
+        raise UserError(f"cannot {what}: {reason}. Choose a Llama, Mistral, Qwen2, Qwen3 or SmolLM3 model.")
 
 
 def run_of(model: PathLike) -> Run | None:
@@ -39,6 +81,7 @@ def export(
     from minigpt import hf
 
     transformer, tokenizer = load(model, scaling, factor)
+    require_ours(transformer, f"export {os.fspath(model)}")
     rope, folder = transformer.settings.layout.rope, Path(out).expanduser()
     if (
         scaling

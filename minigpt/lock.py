@@ -9,7 +9,7 @@ from typing import Literal
 
 from minigpt.errors import UserError
 
-Kind = Literal["run", "evaluation", "probe", "sweep", "report", "export"]
+Kind = Literal["run", "evaluation", "probe", "sweep", "report", "export", "inspection"]
 FORMAT_VERSION = 1
 LOCK = ".lock"
 # The files that show a folder to be of a kind, each with keys that no other JSON file has together.
@@ -23,6 +23,7 @@ MARKS: dict[Kind, dict[str, set[str]]] = {
         "claims.json": {"id", "rule", "verdict", "parts"},
     },
     "export": {"config.json": {"model_type", "architectures"}},
+    "inspection": {},  # its one page says itself what wrote it
 }
 # What each kind writes in its folder, beside the plots that a probe's results or a report name.
 WRITES: dict[Kind, str] = {

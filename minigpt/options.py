@@ -6,14 +6,15 @@ import math
 import os
 from collections.abc import Callable
 from dataclasses import dataclass, fields, replace
-from typing import Any, Literal, TypeVar, get_args
+from typing import Any, Literal, TypeVar, get_args, get_origin
 
 from minigpt.config import SourceSettings, flag, part, require, require_at_least, require_positive
-from minigpt.errors import UserError, unknown
+from minigpt.errors import UserError, choice, spelt
 
 Result = TypeVar("Result")
 Protocol = Literal["same-targets", "chunks", "sliding"]
 Precision = Literal["fp32", "bf16"]
+Switch = Literal["auto", "on", "off"]
 Executor = Literal["local", "slurm"]
 DEFAULT_PROBES = ("order", "pairs", "position", "bands", "attention", "recall", "passkey")
 PROBES = (*DEFAULT_PROBES, "decoding")  # a timing, so it runs only when it is named
@@ -26,16 +27,17 @@ class Options:
         for field in fields(self):
             value = getattr(self, field.name)
             if field.default == ():
-                value = (
-                    ()
-                    if value is None
-                    else (value,)
-                    if isinstance(value, str | int | float)
-                    else tuple(value)
-                )
+                is_one = isinstance(value, str | int | float | os.PathLike | dict)
+                value = () if value is None else (value,) if is_one else tuple(value)
+            elif get_origin(field.type) is Literal:
+                value = choice(field.name.replace("_", " "), value, get_args(field.type))
+            if field.name == "text" and not all(isinstance(text, str) and text for text in value):
+                raise UserError("each --text must be a string, and none empty.")
             object.__setattr__(
                 self, field.name, os.fspath(value) if isinstance(value, os.PathLike) else value
             )
+        if hasattr(self, "scalings"):
+            object.__setattr__(self, "scalings", tuple(spelt(name, ["auto"]) for name in self.scalings))
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -46,11 +48,15 @@ class MeasureOptions(SourceSettings, Options):
     scalings: tuple[str, ...] = ()
     """Any of none, linear, ntk, dynamic, yarn, ntk-by-parts, llama3, longrope, window, rerope, self-extend,
     tempered and peaks, each with or without +logn; auto, the best that we have measured; or one from
-    --scheme-file. By default the model's own, except that evaluate gives plain RoPE the first five."""
+    --scheme-file. By default the model's own, but evaluate gives one RoPE model the first five and auto."""
     factor: tuple[float, ...] = ()
     """Fix the factor, at one value or several. By default, length / training length; 1 for dynamic."""
     data: str | None = None
     """Measure on this source. By default, the run's validation split."""
+    text: tuple[str, ...] = ()
+    """Measure on these strings, each a document, in place of --data."""
+    start_token: Switch = "auto"
+    """Begin every window with the start token. auto does for a pretrained model whose tokenizer adds one."""
     train_length: int | None = None
     """What 1× is, where a checkpoint misstates the length that it was trained at."""
     device: str = "auto"
@@ -59,13 +65,15 @@ class MeasureOptions(SourceSettings, Options):
     """bf16 is quicker for a pretrained model on hardware that has it, and moves the results a little."""
     out: str | None = None
     """Where the files go. By default, a folder under the run's."""
+    dry_run: bool = False
+    """List the parts of the work and estimate their time. Nothing is measured."""
 
     def __post_init__(self) -> None:
         super().__post_init__()
         require_positive(self, "max_data_mb")
         require_at_least(self, 2, "train_length")
-        if self.precision not in get_args(Precision):
-            raise unknown("precision", self.precision, get_args(Precision))
+        if self.text and self.data is not None:
+            raise UserError("--text and --data each say what to measure on. Keep one.")
         if self.data is None and replace(self.reading, drop_unknown=False) != SourceSettings():
             raise UserError("--text-column, --encoding and --max-data-mb describe --data. Give it too.")
 
@@ -88,8 +96,6 @@ class EvaluateOptions(MeasureOptions):
     def __post_init__(self) -> None:
         super().__post_init__()
         require_at_least(self, 1, "stride", "max_tokens", "batch_size")
-        if self.protocol not in get_args(Protocol):
-            raise unknown("protocol", self.protocol, get_args(Protocol))
         if self.stride and self.protocol == "chunks":
             raise UserError("chunks do not overlap, so they take no --stride. Use --protocol sliding.")
 
@@ -99,7 +105,7 @@ class ProbeOptions(MeasureOptions):
     probes: tuple[str, ...] = ()
     """By default order, pairs, position, bands, attention, recall and passkey. Also decoding, a timing."""
     pairs: str | None = None
-    """Your own sentences for pairs: a table with the columns good and bad."""
+    """Your own sentences for pairs: a table with the columns good and bad. From Python, also a list."""
     distances: tuple[str, ...] = ()
     """Where recall plants its passages, written as lengths are. By default, 7/8 of 1× and its doublings."""
     samples: int | None = None
@@ -108,9 +114,7 @@ class ProbeOptions(MeasureOptions):
     def __post_init__(self) -> None:
         super().__post_init__()
         require_at_least(self, 1, "samples")
-        for name in self.probes:
-            if name not in PROBES:
-                raise unknown("probe", name, PROBES)
+        object.__setattr__(self, "probes", tuple(choice("probe", name, PROBES) for name in self.probes))
         for name, option in (("pairs", "pairs"), ("recall", "distances")):
             if getattr(self, option) and name not in (self.probes or DEFAULT_PROBES):
                 raise UserError(f"{flag(option)} is for the {name} probe. Add it to --probes.")
@@ -119,6 +123,28 @@ class ProbeOptions(MeasureOptions):
     def reading(self) -> SourceSettings:
         for_pairs_alone = self.pairs and self.data is None
         return replace(super().reading, encoding=None if for_pairs_alone else self.encoding)
+
+
+@dataclass(frozen=True, kw_only=True)
+class InspectOptions(Options):
+    text: tuple[str, ...] = ()
+    """The texts to look at, side by side. By default, "the dog bit the man" and "the man bit the dog"."""
+    scalings: tuple[str, ...] = ()
+    """Those to choose from on the page. By default the model's own, and for plain RoPE yarn and auto too."""
+    factor: float | None = None
+    """Fix the factor. By default, each text's length / the training length, and at least 1."""
+    length: str | None = None
+    """Also show a held-out passage of this length, such as 4x. By default 2x for a small run; 0 for none."""
+    train_length: int | None = None
+    """What 1× is, where a checkpoint misstates the length that it was trained at."""
+    device: str = "auto"
+    """auto, cpu, cuda, cuda:N or mps."""
+    out: str | None = None
+    """The folder for inspect.html. By default, one under the run's."""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        require_at_least(self, 2, "train_length")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -150,6 +176,16 @@ class OwnCode(Options):
 
 @dataclass(frozen=True, kw_only=True)
 class SweepOptions(OwnCode):
+    config: str | None = None
+    """The preset or config file of every run."""
+    grid: tuple[str, ...] = ()
+    """The settings to vary, each as KEY=A,B. One value fixes a setting."""
+    seeds: tuple[int, ...] = ()
+    """By default 0 alone, which gives no intervals."""
+    baseline: tuple[str, ...] = ()
+    """What the other runs are compared with, as KEY=VALUE. By default, the run nearest to the defaults."""
+    models: tuple[str, ...] = ()
+    """Existing models to measure too: run folders, or hf: and a hub id or a folder."""
     out: str | None = None
     """The sweep's folder. By default, runs/ and the sweep's name."""
     jobs: int | None = None
@@ -168,8 +204,6 @@ class SweepOptions(OwnCode):
     def __post_init__(self) -> None:
         super().__post_init__()
         require_at_least(self, 1, "jobs")
-        if self.executor not in get_args(Executor):
-            raise unknown("executor", self.executor, get_args(Executor))
 
 
 def takes(options: type) -> Callable[[Callable[..., Result]], Callable[..., Result]]:

@@ -1,5 +1,6 @@
 """Rows of results as tables that line up in a terminal and paste into Markdown."""
 
+import unicodedata
 from collections.abc import Callable
 from typing import Any
 
@@ -8,15 +9,22 @@ Row = dict[str, Any]
 
 def table(header: list[str], rows: list[list[str]], prose: bool = False) -> str:
     """Every column but the first holds numbers, and is aligned to the right, unless the table is `prose`."""
-    widths = [max(3, *map(len, column)) for column in zip(header, *rows, strict=True)]
+    widths = [max(3, *map(_width, column)) for column in zip(header, *rows, strict=True)]
     rule = ["-" * widths[0], *("-" * (width - 1) + ("-" if prose else ":") for width in widths[1:])]
-    pad = str.ljust if prose else str.rjust
+
+    def padded(cell: str, width: int, to_the_left: bool) -> str:
+        return cell + " " * (width - _width(cell)) if to_the_left else " " * (width - _width(cell)) + cell
 
     def line(cells: list[str]) -> str:
-        rest = [pad(cell, width) for cell, width in zip(cells[1:], widths[1:], strict=True)]
-        return "| " + " | ".join([cells[0].ljust(widths[0]), *rest]) + " |"
+        rest = [padded(cell, width, prose) for cell, width in zip(cells[1:], widths[1:], strict=True)]
+        return "| " + " | ".join([padded(cells[0], widths[0], True), *rest]) + " |"
 
     return "\n".join(map(line, [header, rule, *rows]))
+
+
+def _width(text: str) -> int:
+    """In a terminal, a character of Chinese or Japanese takes two columns."""
+    return sum(1 + (unicodedata.east_asian_width(c) in "WF") for c in text)
 
 
 def grouped(rows: list[Row], key: str = "label") -> dict[Any, list[Row]]:
@@ -58,3 +66,25 @@ def pivot(
         for name, line in lines.items()
     ]
     return [f"{across} →", *map(head, columns)], cells
+
+
+def duration(seconds: float) -> str:
+    if seconds < 100:
+        return f"{seconds:.0f} s"
+    return f"{seconds / 60:.0f} min" if seconds < 6000 else f"{seconds / 3600:.1f} h"
+
+
+def listing(words: list[str]) -> str:
+    return " and ".join(filter(None, [", ".join(words[:-1]), words[-1]]))
+
+
+def change(ratio: float) -> str:
+    if ratio >= 2:
+        return f"{number(ratio, ',.1f')} times higher"
+    size = abs(ratio - 1)
+    return f"{size:.{0 if size >= 0.1 else 1}%} {'lower' if ratio < 1 else 'higher'}"
+
+
+def inert(value: Any) -> Any:
+    """For a CSV file. A spreadsheet would run text that starts like a formula."""
+    return "'" + value if isinstance(value, str) and value.lstrip().startswith(tuple("=+-@")) else value

@@ -1,4 +1,5 @@
 import os
+import shutil
 from pathlib import Path
 
 import torch
@@ -10,6 +11,7 @@ from minigpt.model.transformer import Transformer
 ROOT = Path(__file__).parents[1]
 DEVICE = os.environ["MINIGPT_TEST_DEVICE"]  # pytest --device
 VOCAB = 23
+CHROMIUM = os.environ.get("CHROMIUM") or shutil.which("chromium") or shutil.which("google-chrome")
 SCALINGS = [
     *("linear", "ntk", "dynamic", "yarn", "ntk-by-parts", "llama3", "rerope", "self-extend"),
     *("longrope:long=1/2/3/4,short=1/1/1.5/2", "logn", "yarn+logn", "rerope+logn", "self-extend+logn"),

@@ -148,7 +148,7 @@ def test_the_wheel_works_outside_the_checkout(documents, tmp_path):
     zipfile.ZipFile(wheel).extractall(tmp_path / "site")
     code = f"""
 import minigpt, minigpt.cli, minigpt.kernels.build
-assert "site" in minigpt.__file__ and len(minigpt.kernels.build.SOURCES) == 4
+assert "site" in minigpt.__file__ and len(minigpt.kernels.build.SOURCES) == 5
 assert minigpt.cli.main(["train", "--config", "smoke", "--steps", "2", "--data", {str(documents)!r}]) == 0
 assert minigpt.cli.main(["evaluate", "runs/rope", "--lengths", "1x"]) == 0
 """

@@ -12,8 +12,9 @@ COMMANDS = {
     "train": "train a model, fine-tune one, or resume a run",
     "evaluate": "measure perplexity at the training length and beyond",
     "probe": "measure word order and the use of far context",
+    "inspect": "show each token's loss, attention maps and positions, on one page",
     "sweep": "train and measure a grid of runs, and report on them",
-    "report": "judge the claims and write a report from finished runs",
+    "report": "compare finished runs and evaluations, and judge the claims",
     "generate": "continue a prompt",
     "export": "write a folder that transformers loads",
     "bench": "measure speed and memory beside other libraries",
@@ -28,7 +29,7 @@ def main(argv: list[str] | None = None) -> int:
     # torch's idle threads spin for milliseconds by default, which cripples a run on a busy machine.
     os.environ.setdefault("GOMP_SPINCOUNT", "20000")
     with readers_may_leave():
-        return _run(command, flags)
+        return _run(command.lower(), flags)
 
 
 def _run(command: str, flags: list[str]) -> int:

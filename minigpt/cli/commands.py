@@ -12,10 +12,17 @@ from typing import Any, Literal, TypeVar
 import tyro
 
 import minigpt
+from minigpt.cli.flags import parse_flags
 from minigpt.config import Settings, part
-from minigpt.errors import note
-from minigpt.options import EvaluateOptions, OwnCode, ProbeOptions, SamplingOptions, SweepOptions
-from minigpt.tables import table
+from minigpt.errors import UserError, note
+from minigpt.options import (
+    EvaluateOptions,
+    InspectOptions,
+    OwnCode,
+    ProbeOptions,
+    SamplingOptions,
+    SweepOptions,
+)
 
 Parsed = TypeVar("Parsed")
 Benchmark = Literal["step", "attention", "decode", "memory", "startup", "prepare"]
@@ -48,12 +55,9 @@ class ScaledModelFlags(ModelFlags):
 
 
 def parse(flags: type[Parsed], command: str, argv: list[str]) -> Parsed:
-    parsed = tyro.cli(flags, args=argv, prog=launcher(command), config=(tyro.conf.DisallowNone,))
-    if isinstance(parsed, OwnCode) and parsed.scheme_file and command != "sweep":  # which runs it itself
-        from minigpt.positions.own_code import run_scheme_file
-
-        run_scheme_file(parsed.scheme_file)
-    return parsed
+    return parse_flags(flags, argv, launcher(command), runs_code=command != "sweep")[
+        0
+    ]  # which does so itself
 
 
 def launcher(command: str) -> str:
@@ -86,11 +90,8 @@ class TrainFlags(Flags, Settings):
 
 def train(argv: list[str]) -> None:
     argv = _with_out_after_resume(argv)
-    flags = parse(TrainFlags, "train", argv)
     # Only flags that were typed may override a config or a saved run, even if they repeat a default.
-    typed = {
-        word[2:].partition("=")[0].replace("-", "_").removeprefix("no_") for word in argv if word[:2] == "--"
-    }
+    flags, typed = parse_flags(TrainFlags, argv, launcher("train"))
     given = {name: value for name, value in part(flags, Settings).items() if name in typed}
     own_scheme = f" --scheme-file {shlex.quote(flags.scheme_file)}" if flags.scheme_file else ""
     finished = minigpt.train(flags.config, resume=flags.resume, **given)
@@ -125,13 +126,16 @@ def _with_out_after_resume(argv: list[str]) -> list[str]:
 class EvaluateFlags(MeasureFlags, EvaluateOptions):
     """Measure perplexity and bits per byte at the training length and beyond."""
 
+    more_models: tyro.conf.Positional[tuple[str, ...]] = ()
+    """Others, for one table and one plot."""
+    details: bool = False
+    """Print a table of every metric."""
+
 
 def evaluate(argv: list[str]) -> None:
     flags = parse(EvaluateFlags, "evaluate", argv)
-    from minigpt.evaluation.display import summarize
-
-    results = minigpt.evaluate(flags.model, **part(flags, EvaluateOptions))
-    print(json.dumps(results, indent=2) if flags.json else summarize(results))
+    results = minigpt.evaluate(flags.model, *flags.more_models, **part(flags, EvaluateOptions))
+    print(json.dumps(results, indent=2) if flags.json else results.summary(flags.details))
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -141,29 +145,40 @@ class ProbeFlags(MeasureFlags, ProbeOptions):
 
 def probe(argv: list[str]) -> None:
     flags = parse(ProbeFlags, "probe", argv)
-    from minigpt.probes.probing import summarize
-
     results = minigpt.probe(flags.model, **part(flags, ProbeOptions))
-    print(json.dumps(results, indent=2) if flags.json else summarize(results))
+    print(json.dumps(results, indent=2) if flags.json else results.summary())
+
+
+@dataclass(frozen=True, kw_only=True)
+class InspectFlags(MeasureFlags, InspectOptions):
+    """Write one page on what a model does with some texts: losses, attention, and its positions."""
+
+
+def inspect(argv: list[str]) -> None:
+    flags = parse(InspectFlags, "inspect", argv)
+    results = minigpt.inspect(flags.model, **part(flags, InspectOptions))
+    print(json.dumps(results, indent=2) if flags.json else results.summary())
 
 
 @dataclass(frozen=True, kw_only=True)
 class SweepFlags(Flags, SweepOptions):
     """Train and measure a grid of runs, and write the report. Run it again to do only what is left."""
 
-    file_or_name: tyro.conf.Positional[str]
-    """A TOML file, or smoke, positions, code, word-order, rope-base or context-extension."""
+    file_or_name: tyro.conf.Positional[str | None] = None
+    """A TOML file, or smoke, positions, code, word-order, rope-base or context-extension.
+    Without one, give --grid."""
 
 
 def sweep(argv: list[str]) -> None:
     flags = parse(SweepFlags, "sweep", argv)
     outcome = minigpt.sweep(flags.file_or_name, **part(flags, SweepOptions))
     if flags.dry_run:
-        print(_preview(outcome))
+        print(outcome.summary())
         return
     for failure in outcome["failures"]:
         log = f"\n  Log: {Path(outcome['folder'], failure['log'])}" if failure["log"] else ""
         note(f"{failure['job']}: {failure['cause']}{log}")
+    print(outcome.summary(), end="\n\n" if outcome["report"] else "")
     print(f"{sum(run['finished'] for run in outcome['runs'])} of {len(outcome['runs'])} runs are trained.")
     if outcome["report"]:
         print(f"Report: {outcome['report']}")
@@ -172,38 +187,21 @@ def sweep(argv: list[str]) -> None:
         sys.exit(1)
 
 
-def _preview(plan: dict[str, Any]) -> str:
-    from minigpt.study.sweep.jobs import duration
-
-    def about(seconds: float | None) -> str:
-        return "unknown" if seconds is None else duration(seconds)
-
-    rows = [
-        [Path(run["folder"]).name, run["state"], str(run["jobs_left"]), about(run["seconds_left"])]
-        for run in plan["runs"]
-    ]
-    wait = f"roughly {about(plan['seconds_left'])} on this machine, with --jobs {plan['jobs']}"
-    if plan["seconds_left"] is None:
-        wait = "unknown, since a model does not fit in this machine's memory"
-    return (
-        f"{plan['title']}: {len(rows)} runs in {Path(plan['folder'], 'runs')}\n\n"
-        f"{table(['Run', 'State', 'Jobs left', 'Time left'], rows)}\n\nTime left: {wait}."
-    )
-
-
 @dataclass(frozen=True)
 class ReportFlags:
-    """Judge the claims and write a report, as HTML, Markdown, CSV, LaTeX and SVG. No model is run."""
+    """Compare runs and judge the claims, in HTML, Markdown, CSV, LaTeX and SVG. No model is run."""
 
     folders: tyro.conf.Positional[tuple[str, ...]]
-    """Runs, sweeps, earlier reports, or folders that hold runs."""
+    """Runs, evaluations, sweeps, earlier reports, or folders that hold runs."""
     out: str | None = None
     """Where the files go. By default, a lone sweep's or report's own folder, or else runs/report."""
+    baseline: tuple[str, ...] = ()
+    """What the other runs are compared with, as KEY=VALUE. By default, the sweep's own."""
 
 
 def report(argv: list[str]) -> None:
     flags = parse(ReportFlags, "report", argv)
-    print(f"Report: {minigpt.report(flags.folders, out=flags.out)}")
+    print(f"Report: {minigpt.report(flags.folders, out=flags.out, baseline=flags.baseline)}")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -237,24 +235,28 @@ def generate(argv: list[str]) -> None:
 class ExportFlags(ScaledModelFlags):
     """Write a RoPE model, with its tokenizer and scaling, as a folder that transformers loads."""
 
-    out: str
-    """A new folder."""
+    out: str = ""
+    """A new folder. Required."""
 
 
 def export(argv: list[str]) -> None:
     flags = parse(ExportFlags, "export", argv)
+    if not flags.out:
+        raise UserError("export needs a new folder to write. Give it with --out.")
     folder = minigpt.export(flags.model, flags.out, scaling=flags.scaling, factor=flags.factor)
     print(f"Exported. Load it with transformers.AutoModelForCausalLM.from_pretrained({str(folder)!r})")
 
 
 @dataclass(frozen=True)
 class BenchFlags:
-    """Measure speed and memory on the CPU. Run nothing else meanwhile."""
+    """Measure speed and memory. Run nothing else meanwhile."""
 
     names: tyro.conf.Positional[tuple[Benchmark, ...]] = ("step", "attention", "decode", "memory", "startup")
     """Which benchmarks to run. prepare tokenises 1 GB of text, so it runs only when named."""
     compiled: bool = True
     """Include the compiled peers in step. They need a C++ compiler and a few minutes."""
+    device: str = "cpu"
+    """cpu, cuda, cuda:N or mps, for step, attention and decode. On a GPU, step has the shape of gpt2-124m."""
     json: bool = False
     """Print JSON in place of the tables."""
 
@@ -264,16 +266,20 @@ def bench(argv: list[str]) -> None:
     import torch
 
     from minigpt.bench import resources, speed
-    from minigpt.devices import reuse_freed_memory
+    from minigpt.devices import pick_device, reuse_freed_memory
 
     reuse_freed_memory()  # for the peers as for us
-    simd = torch.backends.cpu.get_cpu_capability()
+    device, simd = pick_device(flags.device), torch.backends.cpu.get_cpu_capability()
+    if device.type == "cuda":
+        torch.cuda.set_device(device)
+        simd += f", {torch.cuda.get_device_name()}"
     note(f"torch {torch.__version__}, {torch.get_num_threads()} threads, {simd}")
     results = {}
     for name in flags.names:
         home = speed if hasattr(speed, name) else resources
         measure, describe = getattr(home, name), getattr(home, f"describe_{name}")
-        results[name] = measure(**({"compiled": flags.compiled} if name == "step" else {}))
+        given: dict[str, Any] = {"device": device} if home is speed else {}
+        results[name] = measure(**given | ({"compiled": flags.compiled} if name == "step" else {}))
         if not flags.json:
             print(f"{measure.__doc__}\n{describe(results[name])}\n", flush=True)
     if flags.json:

@@ -2,80 +2,104 @@
 
 import csv
 import io
-from collections.abc import Callable
+from pathlib import PurePath
 from typing import Any
 
 import numpy as np
 
+from minigpt.evaluation import comparison
+from minigpt.evaluation.cost import describe_plan
 from minigpt.evaluation.plan import label
 from minigpt.figures import as_png, doubling_axis, heat_maps, legend, new_figure, plot_lines
+from minigpt.pages import Displayed
 from minigpt.positions.scalings import AUTO
-from minigpt.tables import Row, grouped, pivot, shown, table
+from minigpt.tables import Row, grouped, inert, shown, table
 
 Results = dict[str, Any]
 FILES = ("results.csv", "perplexity.png", "accuracy.png", "loss-by-position.png", "factor-grid.png")
 
 
-def summarize(results: Results) -> str:
-    rows, series = _labelled(results, "rows"), _labelled(results, "series")
+class Evaluation(Displayed):
+    def summary(self, details: bool = False) -> str:
+        if "plan" in self:
+            return "\n\n".join(map(describe_plan, self.get("models", [self])))
+        models = self.get("models", [self])
+        rows = self["rows"]
+        if "models" not in self:
+            rows = [
+                row | {"multiple": row["length"] / self["training_length"]} for row in _labelled(self, "rows")
+            ]
+        parts = [comparison.conclusion(models, rows), _main_table(models, rows)]
+        parts += _details(self, rows) if details else []
+        notes = [f"{'n/a' if row['ppl'] is None else 'Note'}: {row['note']}." for row in rows if row["note"]]
+        more = [
+            comparison.caveat(models),
+            *(note for found in models for note in found["notes"]),
+            *auto_notes(rows),
+        ]
+        notes += [f"Note: {note}." for note in more if note]
+        notes += [f"JSON, CSV and plots: {self['folder']}"] if self["folder"] else []
+        return "\n\n".join(filter(None, [*parts, *map(_heading, models), "\n".join(dict.fromkeys(notes))]))
 
-    def head(length: int) -> str:
-        return f"{length:,} ({_multiple(length, results)})"
+    def _images(self) -> list[bytes | str]:
+        return [image for name, image in files(self).items() if name in ("perplexity.png", "accuracy.png")]
 
-    def grid(title: str, metric: str, form: str, rows: list[Row] = rows) -> str:
-        cells = pivot(rows, metric, form, "length", head=head, interval=metric in ("ratio", "versus"))
-        return f"{title}\n{table(*cells)}"
 
-    parts = [_heading(results)]
-    if results["protocol"] == "task":
-        parts.append(grid(f"Answers that are right. Chance is {results['chance']:.1%}", "accuracy", ".1%"))
-        parts.append(grid("Examples with every answer right", "exact", ".1%"))
-    else:
-        parts += [_main_table(rows, head), grid("Bits per byte", "bpb", ".3f")]
+def _main_table(models: list[Results], rows: list[Row]) -> str:
+    metric, name, form = comparison.main_metric(models)
+    header, cells = comparison.columns(rows, metric, form, interval=False)
+    if len(models) == 1:
+        header[1:] = [f"{n:,} ({_multiple(n, models[0])})" for n in sorted(grouped(rows, "length"))]
+    title = f"Accuracy. Chance is {models[0]['chance']:.1%}" if metric == "accuracy" else name.capitalize()
+    lines = [[row for row in line if row[metric] is not None] or line for line in grouped(rows).values()]
+    legend = []
+    if any(row.get("ratio") not in (None, 1) for row in rows):
+        header.append("longest / 1×")
+        legend.append("longest / 1× is a ratio of perplexities, with its 95% interval over documents.")
+        for cell, line in zip(cells, lines, strict=True):
+            cell.append(shown(line[-1], "ratio", ".3f"))
+    if len(models) == 1 and (far := max(row.get("far_tokens") or 0 for row in rows)):
+        header += ["far targets", "the rest"]
+        legend.append("The last columns are losses, from the shortest length to the longest.")
+        legend.append(f"The {far:,} far targets repeat a trigram from over 1× back.")
+        for cell, line in zip(cells, lines, strict=True):
+            ends = [line[0], *line[1:][-1:]]
+            cell += [" → ".join(shown(row, key, ".2f") for row in ends) for key in ("far_loss", "rest_loss")]
+    return "\n".join([title, table(header, cells), *legend])
+
+
+def _details(results: Results, rows: list[Row]) -> list[str]:
+    tables = {
+        "exact": ("Examples with every answer right", ".1%"),
+        "bpb": ("Bits per byte", ".3f"),
+        "ratio": ("Perplexity relative to the model's own at 1×", ".3f"),
+        "ppl_inside": ("Perplexity at 1× with each cell's scaling left on: its cost inside 1×", ",.2f"),
+        "versus": ("Perplexity relative to the model's first scaling, paired by document", ".3f"),
+    }
+    parts = [
+        f"{title}\n{table(*comparison.columns(rows, metric, form))}"
+        for metric, (title, form) in tables.items()
+        if any(row.get(metric) is not None for row in rows)
+    ]
     if results.get("baseline_ppl"):
-        title = (
-            "Perplexity relative to the model's own at 1×, with a 95% interval if there are several documents"
-        )
-        parts.append(grid(title, "ratio", ".3f"))
-        if any(row["resolved"] != "none" for row in rows):
-            title = "Perplexity at 1× with each cell's scaling left on: its cost inside the training length"
-            parts.append(grid(title, "ppl_inside", ",.2f"))
+        series = _labelled(results, "series")
         cells = [[s["label"], _multiple(n, results) if (n := s["usable_length"]) else "none"] for s in series]
         parts.append("Usable length: perplexity stays within 5% of 1×\n" + table(["", "up to"], cells))
-    if any(row.get("versus") for row in rows):
-        title = f"Perplexity relative to the first row, {series[0]['label']}, paired by document"
-        parts.append(grid(title, "versus", ".3f", rows[len(rows) // len(series) :]))
-    notes = [f"{'n/a' if row['ppl'] is None else 'Note'}: {row['note']}." for row in rows if row["note"]]
-    notes += [f"Note: {note}." for note in [*results["notes"], *auto_notes(rows)]]
-    if results["folder"]:
-        notes.append(f"JSON, CSV and plots: {results['folder']}")
-    return "\n\n".join([*parts, "\n".join(dict.fromkeys(notes))]).rstrip()
-
-
-def _main_table(rows: list[Row], head: Callable[[int], str]) -> str:
-    header, cells = pivot(rows, "ppl", ",.2f", "length", head=head, interval=False)
-    scored = [row for row in rows if row.get("far_tokens")]
-    if not scored:
-        return f"Perplexity\n{table(header, cells)}"
-    first, last = (pick(row["length"] for row in scored) for pick in (min, max))
-    for line, own in zip(cells, grouped(rows).values(), strict=True):
-        ends = [row for row in own if row["length"] in (first, last)]
-        line += [
-            " → ".join(shown(row, metric, ".2f") for row in ends) for metric in ("far_loss", "rest_loss")
-        ]
-    return (
-        f"Perplexity\n{table([*header, 'far targets', 'the rest'], cells)}\n"
-        "The last columns are losses, from the shortest length to the longest.\n"
-        f"The {scored[-1]['far_tokens']:,} far targets repeat a trigram from over 1× back."
-    )
+    return parts
 
 
 def model_and_text(results: Results) -> str:
+    precision = ", run in bf16" if results["precision"] == "bf16" else ""
     return (
         f"Model: {results['model']}, {results['pos']} positions, "
-        f"trained at {results['training_length']:,} tokens\n"
+        f"trained at {results['training_length']:,} tokens{precision}\n"
         f"Text: {results['data']}"
     )
+
+
+def named(results: Results) -> str:
+    """For a plot's title."""
+    return f"{'/'.join(PurePath(results['model']).parts[-2:])[-70:]}: {results['pos']} positions"
 
 
 def auto_notes(rows: list[Row]) -> list[str]:
@@ -109,13 +133,16 @@ def _multiple(length: float, results: Results) -> str:
 
 
 def files(results: Results) -> dict[str, bytes | str]:
-    text, shared = io.StringIO(), {key: results[key] for key in ("pos", "protocol")}
+    text, shared = io.StringIO(), {key: results[key] for key in ("pos", "protocol") if key in results}
     writer = csv.DictWriter(text, [*results["rows"][0], *shared], lineterminator="\n")
     writer.writeheader()
-    writer.writerows(row | shared for row in results["rows"])
+    writer.writerows({key: inert(value) for key, value in (row | shared).items()} for row in results["rows"])
     found: dict[str, bytes | str] = {"results.csv": text.getvalue()}
     if not any(row["ppl"] for row in results["rows"]):
         return found
+    if "models" in results:
+        plot = as_png(comparison.draw(results["models"], results["rows"]))
+        return found | {"accuracy.png" if results["protocol"] == "task" else "perplexity.png": plot}
     if results["protocol"] == "task":
         return found | {"accuracy.png": _against_length(results, "accuracy")}
     found["perplexity.png"] = _against_length(results, "ppl")
@@ -129,7 +156,7 @@ def files(results: Results) -> dict[str, bytes | str]:
             *("ppl", "perplexity", "length", "fixed_factor", ".3g"),
             shade=lambda ppl: (np.log(ppl) - low) / max(high - low, 0.3),  # so that noise stays pale
         )
-        found["factor-grid.png"] = as_png(maps)
+        found["factor-grid.png"] = as_png(maps, named(results))
     return found
 
 
@@ -151,9 +178,8 @@ def _against_length(results: Results, metric: str) -> bytes:
     lengths = list(grouped(rows, "length"))
     axes.set_xticks(lengths, [f"{n:,}\n{_multiple(n, results)}" for n in lengths])
     axes.set_ylabel(f"{'perplexity' if metric == 'ppl' else metric}, with its 95% interval")
-    axes.set_title(f"Positions: {results['pos']}. Protocol: {results['protocol']}")
     legend(figure, axes, loc="outside right center")
-    return as_png(figure)
+    return as_png(figure, f"{named(results)}, {results['protocol']}")
 
 
 def _by_position(results: Results) -> bytes:
@@ -168,4 +194,4 @@ def _by_position(results: Results) -> bytes:
     doubling_axis(axes, "position in the window")
     axes.set(ylabel="loss (nats per token)", title="Loss in the longest windows")
     legend(figure, axes, loc="outside right center")
-    return as_png(figure)
+    return as_png(figure, named(results))

@@ -1,17 +1,23 @@
 """`evaluate`: perplexity at each length under each scaling."""
 
 import math
+from collections import Counter
+from collections.abc import Sequence
 from functools import partial
-from typing import Any
+from pathlib import Path
+from typing import Any, cast
 
 import numpy as np
-from tqdm import tqdm
 
+from minigpt.data import Tokenizer
+from minigpt.data.cache import digest
 from minigpt.data.tasks import Task, why_too_short
 from minigpt.errors import UserError
 from minigpt.evaluation import display
-from minigpt.evaluation.measurement import Measurement
-from minigpt.evaluation.plan import Series, Windowing
+from minigpt.evaluation.comparison import short_names, side_by_side
+from minigpt.evaluation.cost import Passes, Work
+from minigpt.evaluation.measurement import Measurement, checked_out, saved
+from minigpt.evaluation.plan import Series, Windowing, label
 from minigpt.evaluation.protocols import far_targets
 from minigpt.evaluation.scoring import (
     TASK_METRICS,
@@ -21,70 +27,168 @@ from minigpt.evaluation.scoring import (
     score,
     score_answers,
 )
-from minigpt.evaluation.statistics import interval, usable_length
-from minigpt.files import PathLike
+from minigpt.evaluation.statistics import interval, mean_interval, usable_length
+from minigpt.loading import Model
+from minigpt.lock import FORMAT_VERSION
 from minigpt.options import EvaluateOptions, takes
 from minigpt.positions.layers import layer_kinds
 from minigpt.positions.scalings import Scaling
 
 Cell = tuple[Scaling, float | None, int]  # with its factor and its length
+SMALLER = "give fewer --lengths (such as 1x 2x), fewer --scalings, or --max-tokens 2048"
 FEW_TARGETS = 500
 NOT_FINITE = "the model's output is not finite"
 METRICS = (
     *("loss", "ppl", "bpb", "tokens", "documents", "ppl_low", "ppl_high"),
     *("ratio", "ratio_low", "ratio_high", "ppl_inside"),
     *("versus", "versus_low", "versus_high"),
-    *("far_loss", "rest_loss", "far_tokens"),
+    *("far_loss", "rest_loss", "far_tokens", "bpb_low", "bpb_high"),
 )
 
 
 @takes(EvaluateOptions)
-def evaluate(model: PathLike, *, options: EvaluateOptions) -> dict[str, Any]:
-    """Measure a model, write the results and their plots to a folder, and return the results."""
-    m = Measurement("evaluation", model, options, display.FILES)
-    with m.computing():
-        found = (
-            _on_task(m, m.data.task, options)
-            if m.data.task
-            else _Grid(m, options).measure(m.series, m.lengths)
+def evaluate(model: Model | Sequence[Model], *others: Model, options: EvaluateOptions) -> display.Evaluation:
+    """Measure one model or several, write the results and their plots to a folder, and return the results."""
+    is_pair = isinstance(model, tuple) and len(model) == 2 and isinstance(model[1], Tokenizer)
+    models: list[Any] = (
+        [*model, *others] if isinstance(model, list | tuple) and not is_pair else [model, *others]
+    )
+    if not models:
+        raise UserError("there is no model to evaluate. Give a run folder, or hf: and a hub id.")
+    out = checked_out(options.out, "evaluation", display.FILES)
+    if len(models) == 1:
+        return display.Evaluation(
+            _evaluate_one(Measurement("evaluation", models[0], options), out, own=not out)
         )
-    return m.save(found, [found["stride"], found["max_tokens"]], display.files)
+
+    def opened(model: Model) -> Measurement:  # one at a time, since each may fill the memory
+        return Measurement("evaluation", model, options, among_others=True)
+
+    if len({opened(model).data.task for model in models}) > 1:  # and every mistake is met before any work
+        raise UserError("these models are of different tasks, or of a task and of text. Evaluate them apart.")
+    parts = [_evaluate_one(opened(model), None, own=not out) for model in models]
+    names = short_names([part["model"] for part in parts])
+    if options.dry_run:
+        plan = [
+            {"model": name} | row for name, part in zip(names, parts, strict=True) for row in part["plan"]
+        ]
+        return display.Evaluation(models=parts, plan=plan, seconds=sum(part["seconds"] for part in parts))
+    results = {"format_version": FORMAT_VERSION, "run_id": None, "protocol": parts[0]["protocol"]}
+    results |= {"models": parts, "rows": side_by_side(parts, names)}
+    folders = [part["folder"] for part in parts]
+    folder = out or (Path("runs", "comparisons", digest(folders)[:6]) if all(folders) else None)
+    return display.Evaluation(saved(results, folder, "evaluation", display.files))
 
 
-def _on_task(m: Measurement, task: Task, options: EvaluateOptions) -> dict[str, Any]:
-    if options.protocol != "same-targets" or options.stride:
-        raise UserError("a task is scored on its answers. Leave out --protocol and --stride.")
-    reasons = {length: m.model.why_too_long(length) or why_too_short(length) for length in m.lengths}
-    examples = {n: held_out_examples(task, n, options.max_tokens) for n in m.lengths[::-1] if not reasons[n]}
+def _evaluate_one(m: Measurement, out: Path | None, own: bool) -> dict[str, Any]:
+    """With `own`, the files go to the model's own folder."""
+    options = cast(EvaluateOptions, m.options)
+    grid = _TaskGrid(m, m.data.task, options) if m.data.task else _Grid(m, options)
+    if options.dry_run:
+        return m.plan(grid.work)
+    results = m.results(grid.results(m.do(grid.work, grid.compute)))
+    folder = m.own_folder(results, [results["stride"], results["max_tokens"]]) if own else out
+    return saved(results, folder, "evaluation", display.files)
 
-    def row(line: Series, length: int) -> dict[str, Any]:
-        cell = line.keys(m.model.settings, length) | dict.fromkeys(TASK_METRICS)
-        if reasons[length]:
-            return cell | {"note": reasons[length]}
-        scaled = m.model.scaled(line.scaling, cell["factor"])
-        metrics = score_answers(scaled, m.tokenizer, examples[length], options.batch_size)
-        return cell | (metrics | {"note": ""} if math.isfinite(metrics["loss"]) else {"note": NOT_FINITE})
 
-    return {
-        **{"protocol": "task", "stride": None, "max_tokens": options.max_tokens, "chance": task.chance},
-        "rows": [row(line, length) for line in m.series for length in m.lengths],
-        "series": [{"scaling": line.name, "fixed_factor": line.fixed_factor} for line in m.series],
-        "notes": [],
-    }
+class _TaskGrid:
+    def __init__(self, m: Measurement, task: Task, options: EvaluateOptions) -> None:
+        if options.protocol != "same-targets" or options.stride:
+            raise UserError("a task is scored on its answers. Leave out --protocol and --stride.")
+        self.m, self.task, self.options = m, task, options
+        self.reasons = {length: m.model.why_too_long(length) or why_too_short(length) for length in m.lengths}
+        possible = [length for length in m.lengths if not self.reasons[length]]
+        self.examples = {n: held_out_examples(task, n, options.max_tokens) for n in possible[::-1]}
+        self.cells = {self._name(line, n): (line, n) for line in m.series for n in possible}
+        parts = {name: [Passes(len(self.examples[n][0]), n)] for name, (_, n) in self.cells.items()}
+        self.work = Work(m.model, parts, SMALLER)
+
+    def _name(self, line: Series, length: int) -> str:
+        return f"{label(line.name, line.fixed_factor)} at {length:,}"
+
+    def compute(self, name: str) -> dict[str, Any]:
+        (line, length), model = self.cells[name], self.m.model
+        scaled = model.scaled(line.scaling, line.factor(model.settings, length))
+        metrics = score_answers(scaled, self.m.tokenizer, self.examples[length], self.options.batch_size)
+        return metrics | {"note": ""} if math.isfinite(metrics["loss"]) else {"note": NOT_FINITE}
+
+    def results(self, found: dict[str, Any]) -> dict[str, Any]:
+        m = self.m
+        rows = [
+            line.keys(m.model.settings, length)
+            | dict.fromkeys(TASK_METRICS)
+            | found.get(self._name(line, length), {"note": self.reasons[length]})
+            for line in m.series
+            for length in m.lengths
+        ]
+        return {
+            **{
+                "protocol": "task",
+                "stride": None,
+                "max_tokens": self.options.max_tokens,
+                "chance": self.task.chance,
+            },
+            "rows": rows,
+            "series": [{"scaling": line.name, "fixed_factor": line.fixed_factor} for line in m.series],
+            "notes": [],
+        }
 
 
 class _Grid:
     def __init__(self, m: Measurement, options: EvaluateOptions) -> None:
-        self.model, self.tokenizer, self.batch_size = m.model, m.tokenizer, options.batch_size
+        self.m, self.model, self.batch_size = m, m.model, options.batch_size
         self.trained = m.model.settings.context
         self.text = Windowing(m.data.store, m.lengths, self.trained, options)
         self._own = Series(m.model.settings.layout.rope.scaling)
         self.scores: dict[Cell, Score] = {}
-
-    def measure(self, series: list[Series], lengths: list[int]) -> dict[str, Any]:
-        possible = [length for length in lengths if not self._why_impossible(length)]
+        possible = [length for length in m.lengths if not self._why_impossible(length)]
         self.longest = max(possible, default=0)
-        self._score_all(series, possible)
+        cells = [self._cell(line, length) for line in m.series for length in possible]
+        if not self.text.why_no_baseline:  # at 1×: the model as it is, and under each cell's scaling
+            cells += [self._cell(self._own, self.trained), *((*cell[:2], self.trained) for cell in cells)]
+        self.windows = {length: self.text.windows(length) for length in {cell[2] for cell in cells}}
+        self.alike = self._grouped(list(dict.fromkeys(cells)))
+        self.work = Work(
+            m.model, {name: self._passes(same[0][2]) for name, same in self.alike.items()}, SMALLER
+        )
+
+    def _grouped(self, cells: list[Cell]) -> dict[str, list[Cell]]:
+        """Many cells are the same computation: all factors of 1, or `dynamic` and `ntk` at one length."""
+        alike: dict[object, list[Cell]] = {}
+        for cell in cells:
+            model, sizes = self.model.scaled(*cell[:2]), sorted({w.length for w in self.windows[cell[2]]})
+            alike.setdefault((cell[2], *(fingerprint(model, n) for n in sizes)), []).append(cell)
+
+        def name(scaling: Scaling, factor: float | None, length: int) -> str:
+            times = f" ×{factor:.12g}" if factor else ""
+            return f"{label(str(scaling), None, self.model.settings.pos)}{times} at {length:,}"
+
+        return {name(*same[0]): same for same in alike.values()}
+
+    def _passes(self, length: int) -> list[Passes]:
+        shapes = Counter(
+            (w.length, w.length if w.length == self.longest else w.scored) for w in self.windows[length]
+        )
+        return [Passes(count, *shape) for shape, count in shapes.items()]
+
+    def compute(self, name: str) -> dict[str, Any]:
+        (scaling, factor, length), store = self.alike[name][0], self.text.store
+        return score(
+            self.model.scaled(scaling, factor),
+            store,
+            self.m.tokenizer,
+            self.windows[length],
+            self.batch_size,
+            by_position=length == self.longest,
+            is_far=partial(far_targets, store, near=self.trained, far=self.text.longest),
+            start=self.m.data.start,
+        ).plain()
+
+    def results(self, found: dict[str, Any]) -> dict[str, Any]:
+        series, lengths = self.m.series, self.m.lengths
+        self.scores = {
+            cell: Score.from_plain(found[name]) for name, same in self.alike.items() for cell in same
+        }
         baseline = None if self.text.why_no_baseline else self.scores[self._cell(self._own, self.trained)]
         baseline = baseline if baseline and math.isfinite(baseline.loss) else None
         results: dict[str, Any] = {
@@ -111,6 +215,8 @@ class _Grid:
         fewest = min((found.tokens for found in self.scores.values()), default=FEW_TARGETS)
         if fewest < FEW_TARGETS:
             notes.append(f"with only {fewest} targets, these numbers are mostly noise")
+        if self.m.data.start is not None:
+            notes.append("every window begins with the start token, in place of its first token")
         kinds = layer_kinds(self.model.settings.layout)
         if len(series) > 1 and not any(kind.rotates and kind.is_scaled for kind in kinds):
             notes.append(
@@ -123,36 +229,6 @@ class _Grid:
 
     def _why_impossible(self, length: int) -> str | None:
         return self.model.why_too_long(length) or self.text.why_too_short(length)
-
-    def _score_all(self, series: list[Series], lengths: list[int]) -> None:
-        cells = [self._cell(line, length) for line in series for length in lengths]
-        if not self.text.why_no_baseline:  # at 1×: the model as it is, and under each cell's scaling
-            cells += [self._cell(self._own, self.trained), *((*cell[:2], self.trained) for cell in cells)]
-        cells = list(dict.fromkeys(cells))
-        is_far = partial(far_targets, self.text.store, near=self.trained, far=self.text.longest)
-        windows = {length: self.text.windows(length) for length in {cell[2] for cell in cells}}
-        # Many cells are the same computation: all factors of 1, or `dynamic` and `ntk` at one length.
-        alike: dict[object, list[Cell]] = {}
-        for cell in cells:
-            model, sizes = self.model.scaled(*cell[:2]), sorted({w.length for w in windows[cell[2]]})
-            alike.setdefault((cell[2], *(fingerprint(model, n) for n in sizes)), []).append(cell)
-        work = sum(window.length for same in alike.values() for window in windows[same[0][2]])
-        with tqdm(
-            total=work, desc="Scoring", unit=" tokens", unit_scale=True, mininterval=1, leave=False
-        ) as bar:
-            for same in alike.values():
-                scaling, factor, length = same[0]
-                found = score(
-                    self.model.scaled(scaling, factor),
-                    self.text.store,
-                    self.tokenizer,
-                    windows[length],
-                    self.batch_size,
-                    by_position=length == self.longest,
-                    progress=bar.update,
-                    is_far=is_far,
-                )
-                self.scores |= dict.fromkeys(same, found)
 
     def _row(self, line: Series, length: int, baseline: Score | None, first: Series) -> dict[str, Any]:
         scaling, factor, _ = cell = self._cell(line, length)
@@ -170,6 +246,7 @@ class _Grid:
             (float(found.nats.sum()) - found.far_nats) / (found.tokens - far) if far < found.tokens else None
         )
         row["ppl_low"], row["ppl_high"] = interval(found)
+        _, row["bpb_low"], row["bpb_high"] = mean_interval(found.nats / math.log(2), found.bytes)
         if baseline:
             row["ratio"] = found.ppl / baseline.ppl
             row["ratio_low"], row["ratio_high"] = interval(found, baseline)

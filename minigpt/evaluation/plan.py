@@ -13,13 +13,13 @@ from minigpt.data import TokenStore
 from minigpt.errors import UserError
 from minigpt.evaluation import protocols
 from minigpt.evaluation.protocols import Window
-from minigpt.options import EvaluateOptions, MeasureOptions
+from minigpt.options import EvaluateOptions, InspectOptions, MeasureOptions
 from minigpt.positions.scalings import AUTO, Scaling
 from minigpt.positions.scheme import takes_scalings
 
 LENGTHS = ("1x", "2x", "4x", "8x", "16x")
 PROBED_LENGTHS = LENGTHS[:3]
-SCALINGS = ("none", "linear", "ntk", "dynamic", "yarn")
+SCALINGS = ("none", "linear", "ntk", "dynamic", "yarn", AUTO)
 SAME_TARGETS = 8192
 MOST_WINDOWS = 2_000_000
 
@@ -54,7 +54,7 @@ def label(scaling: str, factor: float | None, pos: str = "rope") -> str:
     return f"{name}, factor {factor:g}" if factor else name
 
 
-def as_trained(model: ModelSettings, options: MeasureOptions) -> ModelSettings:
+def as_trained(model: ModelSettings, options: MeasureOptions | InspectOptions) -> ModelSettings:
     if not options.train_length or options.train_length == model.context:
         return model
     # Unless it is scaled already, the length that scalings extend from was misstated too.
@@ -62,8 +62,10 @@ def as_trained(model: ModelSettings, options: MeasureOptions) -> ModelSettings:
     return replace(model, context=options.train_length, rope_original_context=original)
 
 
-def plan_request(model: ModelSettings, options: MeasureOptions) -> tuple[list[Series], list[int]]:
-    """The series and the lengths. Whatever does not fit the model is refused here."""
+def plan_request(
+    model: ModelSettings, options: MeasureOptions, among_others: bool = False, is_ours: bool = True
+) -> tuple[list[Series], list[int]]:
+    """The series and the lengths. What does not fit the model is refused, or among others left out."""
     evaluates, model = isinstance(options, EvaluateOptions), as_trained(model, options)
     lengths = plan_lengths(options.lengths or (LENGTHS if evaluates else PROBED_LENGTHS), model.context)
     if isinstance(options, EvaluateOptions) and (options.stride or 0) > lengths[0]:
@@ -71,13 +73,17 @@ def plan_request(model: ModelSettings, options: MeasureOptions) -> tuple[list[Se
             f"--stride {options.stride} would skip tokens at length {lengths[0]}. Lower it to that."
         )
     is_plain = model.takes_scalings and model.rope_scaling == "none"
+    usual = [name for name in SCALINGS if is_ours or name != AUTO]
+    names = list(options.scalings or (usual if evaluates and is_plain and not among_others else []))
+    if among_others and not model.takes_scalings:
+        names = [name for name in names if not model.resolved(name).needs_rope]
     series = []
-    for asked in options.scalings or (SCALINGS if evaluates and is_plain else [model.rope_scaling]):
+    for asked in names or [model.rope_scaling]:
         scaling = model.resolved(asked)
         for factor in options.factor if options.factor and scaling.uses_factor else [None]:
             model.scaled(scaling, factor)
             series.append(Series(scaling, factor, is_auto=asked == AUTO))
-    if options.factor and all(line.fixed_factor is None for line in series):
+    if options.factor and not among_others and all(line.fixed_factor is None for line in series):
         raise UserError("--factor needs a RoPE model and a scaling that takes one, as in --scalings yarn.")
     return list(dict.fromkeys(series)), lengths
 
@@ -89,7 +95,8 @@ def plan_lengths(lengths: Sequence[str | int], trained: int) -> list[int]:
         tokens = 0 if not match else int(match[1]) if match[1] else round(float(match[2]) * trained)
         if tokens < 1:
             raise UserError(
-                f"{text[:40]!r} is not a length. Give tokens or multiples, with no commas: --lengths 1000 4x"
+                f"{text[:40]!r} is not a length. Give tokens or multiples, with no commas in a number: "
+                "--lengths 1000 4x"
             )
         planned.add(tokens)
     return sorted(planned)

@@ -19,8 +19,8 @@ from minigpt.data.tasks import Task
 from minigpt.devices import seeded
 from minigpt.evaluation.protocols import Window, at_most, chunks
 from minigpt.evaluation.statistics import mean_interval
+from minigpt.model.layers import last_hidden
 from minigpt.model.loss import token_losses
-from minigpt.model.tail import last_hidden
 from minigpt.model.transformer import Transformer
 
 BATCH_TOKENS = 4096
@@ -42,10 +42,20 @@ TASK_METRICS = (
 class Score:
     nats: np.ndarray  # the summed loss in each document of the store
     targets: np.ndarray  # and the number of targets in each
-    bytes: int
+    bytes: np.ndarray  # and their bytes
     by_position: np.ndarray | None = None  # the mean loss at each place of the longest windows
     far_nats: float = 0.0  # of the targets that far context can help
     far_targets: int = 0
+
+    def plain(self) -> dict[str, Any]:
+        return {name: x.tolist() if isinstance(x, np.ndarray) else x for name, x in vars(self).items()}
+
+    @classmethod
+    def from_plain(cls, values: dict[str, Any]) -> "Score":
+        given: dict[str, Any] = {
+            name: np.array(x) if isinstance(x, list) else x for name, x in values.items()
+        }
+        return cls(**given)
 
     @property
     def tokens(self) -> int:
@@ -65,7 +75,7 @@ class Score:
 
     @property
     def bpb(self) -> float:
-        return float(self.nats.sum() / math.log(2) / max(1, self.bytes))
+        return float(self.nats.sum() / math.log(2) / max(1, self.bytes.sum()))
 
 
 @torch.inference_mode()
@@ -76,16 +86,18 @@ def score(
     windows: list[Window],
     batch_size: int | None = None,
     by_position: bool = False,
-    progress: Callable[[int], object] = lambda tokens: None,
     is_far: Callable[[Window], np.ndarray] | None = None,
+    start: int | None = None,
 ) -> Score:
-    nats, counts, byte_count = np.zeros(store.documents), np.zeros(store.documents, np.int64), 0
+    """`start` replaces the first token of each window."""
+    nats, (counts, byte_count) = np.zeros(store.documents), np.zeros((2, store.documents), np.int64)
     longest = max(window.length for window in windows)
     position_sums, far_nats, far_count = np.zeros(longest), 0.0, 0
     # Batched by length and never padded, since some scalings depend on the length.
     for length, group in itertools.groupby(sorted(windows, key=lambda w: w.length), lambda w: w.length):
         while batch := list(itertools.islice(group, batch_size or max(1, BATCH_TOKENS // length))):
             tokens = np.stack([store.tokens[w.end - length : w.end + 1] for w in batch]).astype(np.int64)
+            tokens[:, 0] = tokens[:, 0] if start is None else start
             ids = torch.from_numpy(tokens).to(model.tokens.device)
             whole = by_position and length == longest
             tail = length if whole else max(window.scored for window in batch)
@@ -95,13 +107,12 @@ def score(
             for window, row, row_losses in zip(batch, tokens, losses, strict=True):
                 nats[window.document] += row_losses[-window.scored :].sum()
                 counts[window.document] += window.scored
-                byte_count += int(tokenizer.token_bytes[row[-window.scored :]].sum())
+                byte_count[window.document] += int(tokenizer.token_bytes[row[-window.scored :]].sum())
                 if is_far:
                     far = row_losses[-window.scored :][is_far(window)]
                     far_nats, far_count = far_nats + float(far.sum()), far_count + len(far)
             if whole:
                 position_sums += losses.sum(axis=0)
-            progress(length * len(batch))
     position_means = position_sums / sum(window.length == longest for window in windows)
     return Score(nats, counts, byte_count, position_means if by_position else None, far_nats, far_count)
 
@@ -112,21 +123,31 @@ def fingerprint(model: Transformer, length: int) -> str:
 
     def described(x: Any) -> Any:
         if isinstance(x, torch.Tensor):
-            return hashlib.sha256(x.cpu().contiguous().numpy()).hexdigest()
+            return hashlib.sha256(x.cpu().numpy().tobytes()).hexdigest()
         if is_dataclass(x):
             return [described(getattr(x, field.name)) for field in fields(x)]
         return list(map(described, x)) if isinstance(x, list) else None if callable(x) else repr(x)
 
+    if not isinstance(model, Transformer):  # transformers has only scalings of the frequencies
+        rope = model.settings.layout.rope
+        frequencies, amplitude = rope.scaling.frequencies(rope.parameters(length))
+        return digest(frequencies.tolist(), amplitude)
     with seeded(model.tokens.device):
         plans = model.plan(torch.arange(length, device=model.tokens.device), length)
     return digest(list(map(cache(described), plans)))
 
 
 def validate(
-    model: Transformer, store: TokenStore, tokenizer: Tokenizer, max_tokens: int | None = None
+    model: Transformer,
+    store: TokenStore,
+    tokenizer: Tokenizer,
+    max_tokens: int | None = None,
+    start: int | None = None,
 ) -> Score:
     """A run's own metric: `chunks` at the training length."""
-    return score(model, store, tokenizer, at_most(chunks(store, model.settings.context), max_tokens))
+    return score(
+        model, store, tokenizer, at_most(chunks(store, model.settings.context), max_tokens), start=start
+    )
 
 
 def held_out_examples(

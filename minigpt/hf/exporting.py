@@ -23,11 +23,11 @@ from minigpt.hf.tokenizer import token_files
 from minigpt.lock import require_free
 from minigpt.model.transformer import Transformer
 
-ROTATED = ("q_proj.weight", "k_proj.weight", "q_norm.weight", "k_norm.weight")
+ROTATED = ("q_proj.weight", "k_proj.weight", "q_norm.weight", "k_norm.weight", "q_proj.bias", "k_proj.bias")
 
 
 def export(model: Transformer, tokenizer: Tokenizer, out: Path) -> None:
-    """Write the model, under its own scaling, as Qwen3 if it has QK-norm and as Llama if not."""
+    """Write the model, under its own scaling, in the plainest format that holds it."""
     weights = _plain_weights(model)
     config = write_config(model.settings, len(model.tokens), HEAD not in weights)
     token_ids, files = token_files(tokenizer)

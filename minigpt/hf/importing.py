@@ -1,14 +1,16 @@
-"""A Llama or Qwen3 checkpoint as one of our own models."""
+"""A checkpoint as one of our own models where it can be, and otherwise through transformers."""
 
 from dataclasses import replace
+from pathlib import Path
+from typing import Any, cast
 
 import torch
 
 from minigpt.config import ModelSettings
 from minigpt.data.tokenizer import Origin, Tokenizer
-from minigpt.devices import free_memory
 from minigpt.errors import UserError
-from minigpt.hf.architecture import HEAD, TOKENS, named_views, parse_config, read_settings
+from minigpt.hf import foreign
+from minigpt.hf.architecture import HEAD, TOKENS, NotNative, named_views, parse_config, read_settings
 from minigpt.hf.repository import Repository, Shards, read_json
 from minigpt.hf.tokenizer import read_origin, read_tokenizer
 from minigpt.model.transformer import Transformer
@@ -21,34 +23,39 @@ def load(source: str) -> tuple[Transformer, Tokenizer]:
     """The model in a folder or under a hub id: in float32, on the CPU, in evaluation mode."""
     try:
         repository = Repository(source)
-        path = repository.find("config.json")
-        if path is None:
-            raise UserError("it has no config.json. Name a model as transformers' save_pretrained writes it.")
-        values = read_json(path)
-        if "format_version" in values and not values.get("model_type"):
-            raise UserError("it is a minigpt run folder. Name it without hf:.")
-        config = parse_config(values)
-        settings = read_settings(config)
-        _check_memory(settings.trunk_parameters(config.vocab_size))
-        tokenizer = read_tokenizer(repository, config, values)
+        path, values = _config(repository)
         # The weights come last, so that a refusal costs no long download.
+        try:
+            settings = read_settings(config := parse_config(values))
+        except NotNative as reason:
+            vocab_size = foreign.read_config(values, str(reason)).get_text_config().vocab_size
+            tokenizer = read_tokenizer(repository, values, vocab_size)
+            Shards(repository)  # fetches and checks them
+            return cast(Transformer, foreign.build(path.parent)), tokenizer
+        foreign.require_room(settings.trunk_parameters(config.vocab_size))
+        tokenizer = read_tokenizer(repository, values, config.vocab_size)
         return _build(settings, config.vocab_size, Shards(repository)), tokenizer
     except UserError as error:
         raise UserError(f"cannot load hf:{source}: {error}") from error
 
 
+def tokenizer_of(source: str, vocab_size: int) -> Tokenizer:
+    repository = Repository(source)
+    return read_tokenizer(repository, _config(repository)[1], vocab_size)
+
+
+def _config(repository: Repository) -> tuple[Path, dict[str, Any]]:
+    if (path := repository.find("config.json")) is None:
+        raise UserError("it has no config.json. Name a model as transformers' save_pretrained writes it.")
+    values = read_json(path)
+    if "format_version" in values and not values.get("model_type"):
+        raise UserError("it is a minigpt run folder. Name it without hf:.")
+    return path, values
+
+
 def origin_of(source: str) -> Origin | None:
     repository = Repository(source)
     return read_origin(repository, read_json(path)) if (path := repository.find("config.json")) else None
-
-
-def _check_memory(parameters: int) -> None:
-    needed, free = 4 * parameters, free_memory(torch.device("cpu"))
-    if needed > free:
-        raise UserError(
-            f"its {parameters / 1e6:,.0f} million parameters need {needed / 1e9:,.1f} GB of memory in "
-            f"float32, and {free / 1e9:,.1f} GB is free. Choose a smaller model, or a larger machine."
-        )
 
 
 def _build(settings: ModelSettings, vocab_size: int, shards: Shards) -> Transformer:

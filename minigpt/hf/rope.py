@@ -7,7 +7,7 @@ import numpy as np
 
 from minigpt.config import ModelSettings
 from minigpt.errors import UserError
-from minigpt.hf.schema import LlamaConfig, RopeParameters, validated
+from minigpt.hf.schema import RopeConfig, RopeParameters, validated
 from minigpt.positions.scalings import Scaling
 
 # For each rope_type, our name for each of its options.
@@ -34,7 +34,7 @@ REQUIRED = {
 HAVE_ORIGINAL_LENGTH = ("yarn", "llama3", "longrope")
 
 
-def read_rope(config: LlamaConfig, head_dim: int) -> dict[str, Any]:
+def read_rope(config: RopeConfig, head_dim: int) -> dict[str, Any]:
     """The `rope_` fields of `ModelSettings`."""
     p = _gather(config)
     if p.rope_type == "default":
@@ -63,7 +63,7 @@ def write_rope(s: ModelSettings) -> dict[str, Any]:
     rope = s.layout.rope
     if rope.values:
         raise UserError(
-            "Llama and Qwen3 do not rotate v. Share the run folder, or train without --rope-values."
+            "transformers' models do not rotate v. Share the run folder, or train without --rope-values."
         )
     factor = rope.parameters(s.context).factor
     rope_type, theta, options = rope.scaling.name, rope.theta, rope.scaling.options
@@ -79,12 +79,12 @@ def write_rope(s: ModelSettings) -> dict[str, Any]:
         options = {"short": (1.0,) * (rope.dim // 2)} | options
     if not rope.scaling.method.is_built_in:
         raise UserError(
-            f"Llama and Qwen3 cannot hold {rope.scaling}, a scaling of your own. Share the run folder and "
+            f"an export cannot hold {rope.scaling}, a scaling of your own. Share the run folder and "
             "its --scheme-file, or choose another --scaling."
         )
     if rope_type not in OPTIONS or rope.scaling.logn:
         raise UserError(
-            f"Llama and Qwen3 cannot hold the scaling {rope.scaling}, which changes more than RoPE's "
+            f"an export cannot hold the scaling {rope.scaling}, which changes more than RoPE's "
             "frequencies. Choose another --scaling, such as yarn or none."
         )
 
@@ -104,7 +104,7 @@ def write_rope(s: ModelSettings) -> dict[str, Any]:
     }
 
 
-def _gather(config: LlamaConfig) -> RopeParameters:
+def _gather(config: RopeConfig) -> RopeParameters:
     """Merge the old and new spellings. Where both are given, the one that transformers obeys wins."""
     given = _stated(config.rope_scaling or config.rope_parameters or {})
     fallbacks = {
@@ -125,7 +125,7 @@ def _gather(config: LlamaConfig) -> RopeParameters:
     parameters = validated(RopeParameters, merged)
     if parameters.partial_rotary_factor != 1 and rope_type != "proportional":
         raise UserError(
-            "Llama and Qwen3 define partial_rotary_factor only for proportional RoPE, and config.json has "
+            "transformers defines partial_rotary_factor only for proportional RoPE, and config.json has "
             f"it with {rope_type}. Correct the file."
         )
     return parameters
@@ -144,12 +144,12 @@ def _as_proportional(s: ModelSettings, theta: float, scaling: dict[str, Any]) ->
     fraction = rotated / s.head_size
     if scaling["rope_type"] not in ("default", "linear"):
         raise UserError(
-            f"Llama and Qwen3 cannot hold {s.rope_scaling} on a part of each head "
+            f"an export cannot hold {s.rope_scaling} on a part of each head "
             f"(--rope-fraction {s.rope_fraction:g}). Choose --scaling none, linear or ntk."
         )
     if math.log(theta) / fraction > math.log(np.finfo(np.float32).max):
         raise UserError(
-            f"--rope-fraction {s.rope_fraction:g} needs a base too large for float32 in Llama and Qwen3. "
+            f"--rope-fraction {s.rope_fraction:g} needs a base too large for float32 in an export. "
             "Share the run folder instead, or train with a larger fraction."
         )
     whole_head_theta = theta ** (1 / fraction)

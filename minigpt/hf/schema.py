@@ -6,25 +6,14 @@ from pydantic import BaseModel, Field, NonNegativeFloat, PositiveInt, Validation
 
 from minigpt.errors import UserError
 
+WINDOWED, GLOBAL = "sliding_attention", "full_attention"
 Positive = Annotated[float, Field(gt=0, allow_inf_nan=False)]
 Length = Annotated[int, Field(ge=2)]
 Schema = TypeVar("Schema", bound=BaseModel)
 
 
-class LlamaConfig(BaseModel):
-    vocab_size: PositiveInt
-    hidden_size: PositiveInt
-    intermediate_size: PositiveInt
-    num_hidden_layers: PositiveInt
-    num_attention_heads: PositiveInt
-    num_key_value_heads: PositiveInt | None = None
-    head_dim: PositiveInt | None = None
+class RopeConfig(BaseModel):
     max_position_embeddings: Length = 2048
-    rms_norm_eps: Positive = 1e-6
-    tie_word_embeddings: bool = False
-    bos_token_id: int | list[int] | None = None
-    eos_token_id: int | list[int] | None = None
-
     rope_parameters: dict[str, Any] | None = None
     # Before transformers 5, RoPE was spread over these.
     rope_scaling: dict[str, Any] | None = None
@@ -32,32 +21,76 @@ class LlamaConfig(BaseModel):
     partial_rotary_factor: float | None = None
     original_max_position_embeddings: Length | None = None
 
-    # Read only to refuse what minigpt does not compute.
+
+class LlamaConfig(RopeConfig):
+    vocab_size: PositiveInt
+    hidden_size: PositiveInt
+    intermediate_size: PositiveInt
+    num_hidden_layers: PositiveInt
+    num_attention_heads: PositiveInt
+    num_key_value_heads: PositiveInt | None = None
+    head_dim: PositiveInt | None = None
+    rms_norm_eps: Positive = 1e-6
+    tie_word_embeddings: bool = False
+    sliding_window: PositiveInt | None = None
+    layer_types: list[str] | None = None
+
+    # Read only to see whether our own model computes the same.
     architectures: list[str] | None = None
-    auto_map: dict[str, Any] | None = None
-    quantization_config: dict[str, Any] | None = None
     hidden_act: str = "silu"
     attention_bias: bool = False
     mlp_bias: bool = False
-    is_causal: bool = True
-    sliding_window: int | None = None
-    layer_types: list[str] | None = None
 
-    def has_sliding_window(self) -> bool:
+    def is_windowed(self, layer: int) -> bool:
+        return False
+
+    def rotates(self, layer: int) -> bool:
+        return True
+
+
+class MistralConfig(LlamaConfig):
+    num_key_value_heads: PositiveInt | None = 8
+    max_position_embeddings: Length = 131_072
+    sliding_window: PositiveInt | None = 4096
+
+    def is_windowed(self, layer: int) -> bool:
         return self.sliding_window is not None
 
 
-class Qwen3Config(LlamaConfig):
+class Qwen2Config(LlamaConfig):
     num_key_value_heads: PositiveInt | None = 32
-    head_dim: PositiveInt | None = 128
     max_position_embeddings: Length = 32768
-    sliding_window: int | None = 4096
+    sliding_window: PositiveInt | None = 4096
     use_sliding_window: bool = False
     max_window_layers: int = 28  # despite its name, the first layer that has a window
 
-    def has_sliding_window(self) -> bool:
-        in_some_layer = self.layer_types is None and self.max_window_layers < self.num_hidden_layers
-        return self.use_sliding_window and self.sliding_window is not None and in_some_layer
+    def is_windowed(self, layer: int) -> bool:
+        listed = self.layer_types[layer] == WINDOWED if self.layer_types else layer >= self.max_window_layers
+        return listed and self.use_sliding_window and self.sliding_window is not None
+
+
+class Qwen3Config(Qwen2Config):
+    head_dim: PositiveInt | None = 128
+
+
+class SmolLM3Config(LlamaConfig):
+    num_key_value_heads: PositiveInt | None = 4
+    max_position_embeddings: Length = 32768
+    rope_theta: float = 2_000_000.0
+    tie_word_embeddings: bool = True
+    use_sliding_window: bool = False
+    no_rope_layers: list[int] | None = None  # despite its name, 1 means that the layer rotates
+    no_rope_layer_interval: PositiveInt = 4
+
+    def is_windowed(self, layer: int) -> bool:
+        by_default = self.use_sliding_window and not self.rotates(layer)
+        listed = self.layer_types[layer] == WINDOWED if self.layer_types else by_default
+        return listed and self.sliding_window is not None
+
+    def rotates(self, layer: int) -> bool:
+        return bool(
+            self.no_rope_layers[layer] if self.no_rope_layers else (layer + 1) % self.no_rope_layer_interval
+        )
 
 
 class RopeParameters(BaseModel, extra="forbid"):  # an unknown key may change the angles

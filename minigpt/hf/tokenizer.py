@@ -11,7 +11,6 @@ from tokenizers import normalizers
 from minigpt.data.tokenizer import START_TOKENS, Origin, Tokenizer, prepended_token
 from minigpt.errors import UserError
 from minigpt.hf.repository import Repository, read_json
-from minigpt.hf.schema import LlamaConfig
 
 COMPANIONS = (
     "generation_config.json",
@@ -34,7 +33,7 @@ class UnusableTokenizer(Tokenizer):
         raise UserError(self.reason)
 
 
-def read_tokenizer(repository: Repository, config: LlamaConfig, values: dict[str, Any]) -> Tokenizer:
+def read_tokenizer(repository: Repository, config: dict[str, Any], vocab_size: int) -> Tokenizer:
     name = f"hf:{repository.source}"
     path = repository.find("tokenizer.json")
     if path is None:
@@ -43,13 +42,13 @@ def read_tokenizer(repository: Repository, config: LlamaConfig, values: dict[str
             "Save its tokenizer into the model's folder with transformers' save_pretrained."
         )
     tokenizer = Tokenizer.load(path, _start_token(path, config))
-    if tokenizer.vocab_size > config.vocab_size:
+    if tokenizer.vocab_size > vocab_size:
         return UnusableTokenizer(
             f"the tokenizer of {name} has {tokenizer.vocab_size:,} tokens, its start token "
-            f"{tokenizer.start_token} included, and the model only {config.vocab_size:,}. "
+            f"{tokenizer.start_token} included, and the model only {vocab_size:,}. "
             "Use the model's own tokenizer.json, or resize_token_embeddings in transformers."
         )
-    tokenizer.origin = read_origin(repository, values)
+    tokenizer.origin = read_origin(repository, config)
     return tokenizer
 
 
@@ -59,7 +58,7 @@ def read_origin(repository: Repository, config: dict[str, Any]) -> Origin | None
         return None
     more = sorted(repository.folder.glob(MORE_TEMPLATES)) if repository.is_local else []
     files = repository.texts(*COMPANIONS, *(file.relative_to(repository.folder).as_posix() for file in more))
-    ends = config.get("eos_token_id", 2 if config.get("model_type") == "llama" else None)
+    ends = config.get("eos_token_id", 2 if config.get("model_type") in ("llama", "mistral") else None)
     with suppress(KeyError, ValueError, TypeError, RecursionError):
         stated = json.loads(files["generation_config.json"])["eos_token_id"]
         ends = ends if stated is None else stated
@@ -124,7 +123,7 @@ def _tokenizer_config(tokenizer: Tokenizer) -> str:
     return json.dumps(named | config, indent=2) + "\n"
 
 
-def _start_token(path: Path, config: LlamaConfig) -> str | None:
+def _start_token(path: Path, config: dict[str, Any]) -> str | None:
     """Where no token has a usual name: the one that config.json puts before a document, or else after one.
 
     It must be special: transformers writes the ids 1 and 2 by default, whatever they stand for.
@@ -136,5 +135,7 @@ def _start_token(path: Path, config: LlamaConfig) -> str | None:
         return None  # `Tokenizer.load` says what is wrong with the file
     if not set(START_TOKENS).isdisjoint(special.values()):
         return None
-    named = (ids if isinstance(ids, list) else [ids] for ids in (config.bos_token_id, config.eos_token_id))
-    return next((special[i] for ids in named for i in ids if i in special), None)
+    named = (
+        ids if isinstance(ids, list) else [ids] for ids in map(config.get, ("bos_token_id", "eos_token_id"))
+    )
+    return next((special[i] for ids in named for i in ids if isinstance(i, int) and i in special), None)

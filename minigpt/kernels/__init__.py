@@ -3,7 +3,7 @@
 import functools
 import os
 from collections.abc import Callable
-from typing import Any, ParamSpec
+from typing import Any, ParamSpec, TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -17,19 +17,25 @@ from minigpt.kernels.functions import (
     SwiGLU,
     attend_one,
     cross_entropy,
+    output_loss,
 )
 from minigpt.kernels.products import Products, product
 from minigpt.kernels.sdpa import differentiable, is_recorded, is_transformed, merged
 
 Arguments = ParamSpec("Arguments")
+Result = TypeVar("Result")
 Plain = Callable[..., Tensor]
 
 ENABLED = os.environ.get("MINIGPT_KERNELS") != "0"
 LARGEST_HEAD = 512  # attention keeps a few tiles of this width on the stack
+LARGEST_FUSED, WIDEST_FUSED = (
+    2**20,
+    160,
+)  # the output layer's weights, and its width. Past them, MKL is as quick
 QUERY_BLOCK = 256  # scores are never held for more queries than this
 
 
-def accelerated(plain: Callable[Arguments, Tensor]) -> Callable[Arguments, Tensor]:
+def accelerated(plain: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
     """Hand each call to the function of the same name below, which falls back on `plain`."""
     fast = globals()[f"_{plain.__name__}"]
 
@@ -61,6 +67,28 @@ def _swiglu(plain: Plain, x: Tensor) -> Tensor:
 def _rotate_pairs(plain: Plain, x: Tensor, cos: Tensor, sin: Tensor, adjacent: bool) -> Tensor:
     trained_angles = cos.requires_grad or sin.requires_grad  # the kernel has no gradient for them
     return (Rotate.run if fit(x, cos, sin) and not trained_angles else plain)(x, cos, sin, adjacent)
+
+
+def _is_small(hidden: Tensor, weight: Tensor) -> bool:
+    is_small = weight.numel() <= LARGEST_FUSED and weight.shape[1] <= WIDEST_FUSED
+    return (
+        is_small and not Products.in_bf16 and hidden.numel() >= 16 * weight.shape[1] and fit(hidden, weight)
+    )
+
+
+def _token_losses(plain: Plain, model: Any, hidden: Tensor, targets: Tensor) -> Tensor:
+    if hasattr(model, "head") and _is_small(hidden, model.output_weight):  # and only a product
+        return output_loss(hidden.flatten(0, -2), model.output_weight, targets.flatten(), False)[0].view(
+            targets.shape
+        )
+    return plain(model, hidden, targets)
+
+
+def _loss_and_gradients(plain: Plain, hidden: Tensor, weight: Tensor, targets: Tensor, rowwise: Any) -> Any:
+    if not _is_small(hidden, weight):
+        return plain(hidden, weight, targets, rowwise)
+    losses, *gradients = output_loss(hidden, weight, targets, True)
+    return losses.sum(), *gradients
 
 
 def _row_losses(plain: Plain, logits: Tensor, targets: Tensor) -> Tensor:

@@ -6,7 +6,6 @@
 
 #include "vectors.h"
 
-#define TILE (2 * LANES)
 #define BLOCK 96
 
 // q and out are [batch, queries, heads, dim]; k and v are [batch, keys, key_heads, dim].
@@ -16,49 +15,6 @@
 typedef struct {
     idx batch, queries, keys, heads, key_heads, dim, start, stop, since, until;
 } Shape;
-
-INLINE void product_rows(const int rows, float *c, idx c_row, const float *a, idx a_row, idx a_step,
-                         const float *b, idx b_row, idx depth, const int add) {
-    vec left[6], right[6];  // twelve registers
-    for (int r = 0; r < rows; r++) {
-        left[r] = add ? AT(c + r * c_row) : splat(0);
-        right[r] = add ? AT(c + r * c_row + LANES) : splat(0);
-    }
-    for (idx t = 0; t < depth; t++, a += a_step, b += b_row) {
-        vec b_left = AT(b), b_right = AT(b + LANES);
-        for (int r = 0; r < rows; r++) {
-            left[r] += a[r * a_row] * b_left;
-            right[r] += a[r * a_row] * b_right;
-        }
-    }
-    for (int r = 0; r < rows; r++) {
-        AT(c + r * c_row) = left[r];
-        AT(c + r * c_row + LANES) = right[r];
-    }
-}
-
-// c[rows, TILE] = a[rows, depth] · b[depth, TILE], added to c if `add`.
-INLINE void product(idx rows, float *c, idx c_row, const float *a, idx a_row, idx a_step, const float *b,
-                    idx b_row, idx depth, const int add) {
-    idx r = 0;
-#define ROWS(n) product_rows(n, c + r * c_row, c_row, a + r * a_row, a_row, a_step, b, b_row, depth, add)
-    for (; rows - r >= 6 && rows - r != 8; r += 6) ROWS(6);
-    for (; rows - r >= 4; r += 4) ROWS(4);
-    for (; rows - r >= 2; r += 2) ROWS(2);
-    for (; r < rows; r++) ROWS(1);
-#undef ROWS
-}
-
-// to[dim, TILE] = scale · from[count, dim]ᵀ, with zeros for the missing queries.
-static void transpose(float *to, const float *from, idx row, idx count, idx dim, float scale) {
-    if (count < TILE) memset(to, 0, dim * TILE * sizeof(float));
-    for (idx i = 0; i < count; i++)
-        for (idx d = 0; d < dim; d++) to[d * TILE + i] = scale * from[i * row + d];
-}
-
-static void copy_rows(float *to, idx to_row, const float *from, idx from_row, idx rows, idx dim, float scale) {
-    for (idx r = 0; r < rows; r++) ALONG(dim, OUT(to + r * to_row, scale * IN(from + r * from_row)));
-}
 
 static void add_key_bias(float *scores, const double *key_bias, double base, idx keys) {
     for (idx r = 0; r < keys; r++)
@@ -72,7 +28,7 @@ static void forward_tile(Shape s, const float *q, const float *k, const float *v
     float q_t[dim * TILE] __attribute__((aligned(64))), out_t[dim * TILE] __attribute__((aligned(64)));
     float scores[BLOCK * TILE] __attribute__((aligned(64)));
     vec peak[2] = {splat(NOTHING), splat(NOTHING)}, sum[2] = {0};
-    transpose(q_t, q, row, count, dim, 1 / sqrtf(dim));
+    as_lanes(q_t, q, row, count, dim, 1 / sqrtf(dim));
     memset(out_t, 0, sizeof out_t);
 
     const idx end = least(s.until, first + count - s.start);
@@ -98,10 +54,14 @@ static void forward_tile(Shape s, const float *q, const float *k, const float *v
         }
         product(dim, out_t, TILE, v + j * dim, 1, dim, scores, TILE, keys, 1);
     }
+    for (int half = 0; half < 2; half++) {
+        vec share = choose(sum[half] == 0, splat(0), 1 / sum[half]);
+        for (idx d = 0; d < dim; d++) AT(out_t + d * TILE + half * LANES) *= share;
+    }
+    transpose(out, row, out_t, TILE, dim, count, 1);
     for (idx i = 0; i < count; i++) {
-        float total = sum[i / LANES][i % LANES], share = total == 0 ? 0 : 1 / total;
+        float total = sum[i / LANES][i % LANES];
         log_sum[i * s.heads] = total == 0 ? NOTHING : peak[i / LANES][i % LANES] + logf(total);
-        for (idx d = 0; d < dim; d++) out[i * row + d] = share * out_t[d * TILE + i];
     }
 }
 
@@ -132,14 +92,12 @@ typedef struct {
 static void backward_tile(Shape s, Tensors t, idx wide, idx first, idx count) {
     const idx dim = s.dim, row = s.heads * dim;
     const float scale = 1 / sqrtf(dim);
-#define BUFFER(name, size) float name[size] __attribute__((aligned(64)))
     BUFFER(q_t, dim * TILE); BUFFER(d_out_t, dim * TILE); BUFFER(d_q_t, dim * TILE);
     BUFFER(q, TILE * wide); BUFFER(d_out, TILE * wide);
     BUFFER(weights, BLOCK * TILE); BUFFER(d_scores, BLOCK * TILE);
-#undef BUFFER
     float log_sum[TILE], mean[TILE] = {0};  // mean: of the weights' gradient, under the weights
-    transpose(q_t, t.q, row, count, dim, scale);
-    transpose(d_out_t, t.d_out, row, count, dim, 1);
+    as_lanes(q_t, t.q, row, count, dim, scale);
+    as_lanes(d_out_t, t.d_out, row, count, dim, 1);
     if (wide > dim) memset(q, 0, sizeof q), memset(d_out, 0, sizeof d_out);
     copy_rows(q, wide, t.q, row, count, dim, scale);
     copy_rows(d_out, wide, t.d_out, row, count, dim, 1);
@@ -178,8 +136,7 @@ static void backward_tile(Shape s, Tensors t, idx wide, idx first, idx count) {
             product(keys, t.d_v + j * wide + d, wide, weights, TILE, 1, d_out + d, wide, count, 1);
         }
     }
-    for (idx i = 0; i < count; i++)
-        for (idx d = 0; d < dim; d++) t.d_q[i * row + d] = scale * d_q_t[d * TILE + i];
+    transpose(t.d_q, row, d_q_t, TILE, dim, count, scale);
 }
 
 // One thread takes all the queries of a key head, so no two add to one gradient.
@@ -220,4 +177,4 @@ int attention_backward(const float *q, const float *k, const float *v, const flo
     return failed;
 }
 
-int attention_tile(void) { return TILE; }
+int tile_size(void) { return TILE; }

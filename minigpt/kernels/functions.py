@@ -12,6 +12,7 @@ from torch.autograd.function import Function, FunctionCtx
 
 from minigpt.kernels.build import library
 
+TILES = 4  # of tokens, that each thread holds the logits of
 C_TYPES: dict[type, Any] = {int: ctypes.c_int64, bool: ctypes.c_int64, float: ctypes.c_float}
 
 
@@ -117,7 +118,7 @@ class Attention(Kernel):
         _expect(k, (batch, max(keys, queries), math.gcd(heads, key_heads), dim))
         _expect(v, k.shape)
         start, stop, *_ = bounds = reach.among(keys)
-        margin = _library().attention_tile()
+        margin = tile_size()
         band = slice(margin + start, margin + stop)
         table = q.new_full((heads, keys + 2 * margin), -math.inf)
         table[:, band] = 0 if bias is None else bias[:, start:stop]
@@ -189,6 +190,30 @@ def cross_entropy(logits: Tensor, targets: Tensor, gradient: bool) -> Tensor:
     return losses
 
 
+def output_loss(hidden: Tensor, weight: Tensor, targets: Tensor, gradients: bool) -> tuple[Tensor, ...]:
+    """Each row's loss, and with `gradients` those of their sum, for `hidden` and for `weight`."""
+    (vocab, dim), tile, tiles = weight.shape, tile_size(), TILES * torch.get_num_threads()
+    _expect(hidden, (len(targets), dim))
+    if int(targets.max()) >= vocab:
+        raise IndexError("every target must be within the vocabulary")
+    wide, hidden = -(-dim // tile) * tile, hidden.contiguous()
+    losses, room = hidden.new_empty(len(hidden)), hidden.new_empty(tiles, tile, vocab + wide)
+    d_x, d_table = (torch.empty_like(hidden), weight.new_zeros(vocab, wide)) if gradients else (None, None)
+    sizes = (tiles, len(hidden), vocab, dim, wide)
+    _call(
+        "output_loss",
+        hidden,
+        weight.contiguous(),
+        targets.long().contiguous(),
+        losses,
+        d_x,
+        d_table,
+        room,
+        *sizes,
+    )
+    return (losses,) if d_x is None or d_table is None else (losses, d_x, d_table[:, :dim])
+
+
 def _by_token(x: Tensor) -> tuple[Tensor, tuple[int, int, int, int]]:
     """x, and its (stride, tokens, heads, dim). A slice of q, k and v is not copied."""
     shape = x.shape
@@ -217,6 +242,11 @@ def _within(start: int, stop: int | None, keys: int) -> tuple[int, int]:
 def _expect(x: Tensor, shape: tuple[float, ...]) -> None:
     if x.shape != shape:
         raise ValueError(f"expected the shape {tuple(shape)}, not {tuple(x.shape)}")
+
+
+def tile_size() -> int:
+    """The tokens that a kernel takes at once: two vectors' worth."""
+    return _library().tile_size()
 
 
 def _library() -> ctypes.CDLL:

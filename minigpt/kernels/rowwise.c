@@ -66,8 +66,6 @@ void rotate(const float *x, const float *cos, const float *sin, float *out, idx 
     }
 }
 
-INLINE vec sigmoid(vec x) { return 1 / (1 + vexp(-vmax(splat(-60), x))); }
-
 // Each row of x is [gate, up].
 void swiglu(const float *x, float *out, idx rows, idx dim, idx threads) {
 #pragma omp parallel for num_threads(threads) if (rows > 1)

@@ -32,6 +32,7 @@ class Cache:
     def __init__(self, capacity: int) -> None:
         self.capacity = capacity
         self.plans: list[Any] = []  # each layer's, for the whole sequence
+        self.pasts: dict[int, Any] = {}  # transformers' own caches, by their length, for a model that it runs
         self._piece = slice(0, 0)
         self._layers: dict[int, LayerCache] = {}
 

@@ -17,16 +17,19 @@ IGNORE = -100  # a target that is not scored
 
 
 @torch.no_grad()
+@accelerated
 def token_losses(model: Any, hidden: Tensor, targets: Tensor) -> Tensor:
     """The loss of each target, in nats, from the model's `hidden` states."""
     rows = _rows_at_once(model.output_weight)
     chunks = zip(hidden.flatten(0, -2).split(rows), targets.flatten().split(rows), strict=True)
-    return torch.cat([row_losses(model.logits(x), wanted) for x, wanted in chunks]).view(targets.shape)
+    return torch.cat([row_losses(model.logits(x).float(), wanted) for x, wanted in chunks]).view(
+        targets.shape
+    )
 
 
 @accelerated
 def row_losses(logits: Tensor, targets: Tensor) -> Tensor:
-    return F.cross_entropy(logits.float(), targets, reduction="none")
+    return F.cross_entropy(logits, targets, reduction="none")
 
 
 def summed_loss(hidden: Tensor, weight: Tensor, targets: Tensor, compiled: bool = False) -> Tensor:
@@ -36,23 +39,10 @@ def summed_loss(hidden: Tensor, weight: Tensor, targets: Tensor, compiled: bool 
 
 
 class _SummedLoss(torch.autograd.Function):
-    """Takes each chunk's gradients in the forward pass, while its logits are still in the cache."""
-
     @staticmethod
     def forward(ctx: Any, hidden: Tensor, weight: Tensor, targets: Tensor, rowwise: Any) -> Tensor:
-        vocab, rows = len(weight), _rows_at_once(weight)
-        spare = -vocab % 8  # a GPU's quick products need such sizes, and GPT-2's vocabulary is 50,257
-        table = operand(F.pad(weight, (0, 0, 0, spare)) if spare else weight)
-        d_hidden, d_weight = torch.empty_like(hidden), weight.new_zeros(table.shape)
-        total = hidden.new_zeros((), dtype=torch.float32)
-        chunks = zip(operand(hidden).split(rows), d_hidden.split(rows), targets.split(rows), strict=True)
-        for x, d_x, wanted in chunks:
-            logits = product(x, table.T)
-            logits[:, vocab:] = -math.inf
-            total += rowwise(logits, wanted).sum()
-            d_x.copy_(product(logits, table))
-            d_weight += product(logits.T, x)
-        ctx.save_for_backward(d_hidden, d_weight[:vocab])
+        total, *gradients = loss_and_gradients(hidden, weight, targets, rowwise)
+        ctx.save_for_backward(*gradients)
         return total
 
     @staticmethod
@@ -60,6 +50,25 @@ class _SummedLoss(torch.autograd.Function):
     def backward(ctx: Any, *d_total: Tensor) -> tuple[Tensor, Tensor, None, None]:
         d_hidden, d_weight = ctx.saved_tensors
         return d_hidden * d_total[0], d_weight * d_total[0], None, None
+
+
+@accelerated
+def loss_and_gradients(hidden: Tensor, weight: Tensor, targets: Tensor, rowwise: Any) -> tuple[Tensor, ...]:
+    """Takes each chunk's gradients at once, while its logits are still in the cache."""
+    vocab, rows = len(weight), _rows_at_once(weight)
+    spare = -vocab % 8  # a GPU's quick products need such sizes, and GPT-2's vocabulary is 50,257
+    table = operand(F.pad(weight, (0, 0, 0, spare)) if spare else weight)
+    d_hidden, d_weight = torch.empty_like(hidden), weight.new_zeros(table.shape)
+    total = hidden.new_zeros((), dtype=torch.float32)
+    for x, d_x, wanted in zip(
+        operand(hidden).split(rows), d_hidden.split(rows), targets.split(rows), strict=True
+    ):
+        logits = product(x, table.T)
+        logits[:, vocab:] = -math.inf
+        total += rowwise(logits, wanted).sum()
+        d_x.copy_(product(logits, table))
+        d_weight += product(logits.T, x)
+    return total, d_hidden, d_weight[:vocab]
 
 
 @accelerated

@@ -1,4 +1,4 @@
-"""A decoder-only transformer: pre-norm, RMSNorm, SwiGLU, no biases. docs/core.md walks through it.
+"""A decoder-only transformer: pre-norm, RMSNorm, SwiGLU. docs/core.md walks through it.
 
 Order reaches it through the causal mask and its `Scheme`, and by default in no other way.
 A function marked `accelerated` is the definition. A kernel may compute the same thing faster.
@@ -51,7 +51,8 @@ def causal_attention(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
 
 class Linear(nn.Linear):
     def forward(self, x: Tensor) -> Tensor:
-        return linear(x, self.weight) if self.bias is None else linear(x, self.weight) + self.bias
+        y = linear(x, self.weight)
+        return y if self.bias is None else y + self.bias.to(y.dtype)
 
 
 class RMSNorm(nn.Module):
@@ -68,7 +69,7 @@ class Attention(nn.Module):
     def __init__(self, s: ModelSettings) -> None:
         super().__init__()
         self.heads = [s.heads, s.key_heads, s.key_heads]  # of q, k and v
-        self.qkv = Linear(s.dim, sum(self.heads) * s.head_size, bias=False)
+        self.qkv = Linear(s.dim, sum(self.heads) * s.head_size, bias=s.qkv_bias)
         self.out = Linear(s.heads * s.head_size, s.dim, bias=False)
         self.q_norm = RMSNorm(s.head_size, s.norm_eps) if s.qk_norm else nn.Identity()
         self.k_norm = RMSNorm(s.head_size, s.norm_eps) if s.qk_norm else nn.Identity()
@@ -116,6 +117,8 @@ class Block(nn.Module):
 
 
 class Transformer(nn.Module):
+    source = ""  # the MODEL that it was loaded from
+
     def __init__(self, settings: ModelSettings, vocab_size: int, seed: int = 0) -> None:
         super().__init__()
         self.settings = s = settings

@@ -14,6 +14,8 @@ from minigpt.positions.scheme import Layout, Scheme, register_scheme
 class Sinusoidal(Scheme):
     """Vaswani et al., arXiv 1706.03762, section 3.5."""
 
+    _reads = ("pos_scale",)
+
     def embed(self, x: Tensor, positions: Tensor) -> Tensor:
         dim = self.layout.dim
         frequencies = torch.tensor(inv_freq(dim, 10_000), dtype=torch.float32, device=x.device)
@@ -25,6 +27,8 @@ class Sinusoidal(Scheme):
 @register_scheme("learned")
 class Learned(Scheme):
     """One trained vector for each position, as in GPT-2. There is none past the training length."""
+
+    _reads = ("pos_scale", "pos_lr")
 
     def __init__(self, layout: Layout) -> None:
         super().__init__(layout)

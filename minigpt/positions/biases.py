@@ -13,6 +13,8 @@ from minigpt.positions.scheme import Keep, Layout, Scheme, Scores, register_sche
 class Alibi(Scheme):
     """Press et al., arXiv 2108.12409: each head subtracts a fixed slope times the distance."""
 
+    _reads = ("pos_scale",)
+
     def bias(self, distances: Tensor) -> Tensor:
         slopes = torch.tensor(alibi_slopes(self.layout.heads), device=distances.device)
         return -self.layout.scale * slopes[:, None] * distances
@@ -31,6 +33,7 @@ class T5(Scheme):
 
     BUCKETS = 32
     FARTHEST = 128
+    _reads = ("pos_lr",)
 
     def __init__(self, layout: Layout) -> None:
         super().__init__(layout)
@@ -54,6 +57,8 @@ class Fox(Scheme):
 
     With cₜ = Σ ln f up to t, a score gains cᵢ − cⱼ. A constant gate is ALiBi, which is how each head starts.
     """
+
+    _reads = ("pos_scale", "pos_lr")
 
     def __init__(self, layout: Layout) -> None:
         super().__init__(layout)

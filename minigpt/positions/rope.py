@@ -11,7 +11,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from minigpt.kernels import accelerated
-from minigpt.positions.scheme import Scheme, register_scheme, require_shape
+from minigpt.positions.scheme import ROPE_SETTINGS, Scheme, register_scheme, require_shape
 
 
 def inv_freq(dim: int, theta: float) -> np.ndarray:
@@ -54,7 +54,7 @@ class Rotation:
 class Rope(Scheme):
     """Nothing is stored. Angles are made afresh in float32, so no cast of the model can blur them."""
 
-    takes_scalings = True
+    takes_scalings, _reads = True, ROPE_SETTINGS
 
     def rotation(self, positions: Tensor, length: int) -> Rotation:
         return self.turn(positions, inv_freq(self.layout.rope.dim, self.layout.rope.theta))

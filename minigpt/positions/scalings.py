@@ -6,6 +6,7 @@ set, in the form NAME[+logn][:OPTION=VALUE,...], as in `yarn:beta_fast=16`.
 
 import inspect
 import math
+import re
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -13,7 +14,7 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from minigpt.errors import UserError, unknown
+from minigpt.errors import UserError, spelt, unknown
 from minigpt.positions.rope import inv_freq
 from minigpt.positions.scheme import OWN_CODE, require_name
 
@@ -281,6 +282,13 @@ class RopeSettings:
     @property
     def factor_follows_length(self) -> bool:
         return self.scaling.uses_factor and not self.fixed_factor and self.scaling.name != "dynamic"
+
+
+def as_registered(text: str) -> str:
+    """A scaling that a user typed, with its name in the right letter case."""
+    head, colon, options = re.sub(r"(?i)\+logn", "+logn", text).partition(":")
+    name, plus, logn = head.partition("+")
+    return spelt(name, [*SCALINGS, "logn", AUTO]) + plus + logn + colon + options
 
 
 def _parse_option(option: inspect.Parameter, text: str, positive: bool) -> Any:

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, NamedTuple, overload
 import torch
 from torch import Tensor, nn
 
-from minigpt.errors import UserError, unknown
+from minigpt.errors import UserError, spelt, unknown
 
 if TYPE_CHECKING:
     from minigpt.positions.rope import Rotation
@@ -18,6 +18,8 @@ if TYPE_CHECKING:
 
 BUILT_IN = ("none", "sinusoidal", "learned", "rope", "alibi", "t5", "fox")
 SCHEMES: dict[str, type[Scheme]] = {}
+ROPE_SETTINGS = ("rope_theta", "rope_pairing", "rope_fraction", "rope_values", "nope_every")
+OWN_SETTINGS = (*ROPE_SETTINGS, "pos_scale", "pos_lr")
 OWN_CODE = "For one of your own, add --scheme-file FILE.py."
 
 
@@ -80,6 +82,7 @@ class Scheme(nn.Module):
 
     max_length: int | None = None
     takes_scalings = False  # it has RoPE's frequencies for a scaling to change
+    _reads: tuple[str, ...] = ()  # of OWN_SETTINGS. It is not inherited
 
     def __init__(self, layout: Layout) -> None:
         super().__init__()
@@ -153,6 +156,18 @@ def find_scheme(name: str) -> type[Scheme]:
     if name not in SCHEMES:
         raise UserError(f"{unknown('scheme', name, dict.fromkeys([*BUILT_IN, *SCHEMES]))} {OWN_CODE}")
     return SCHEMES[name]
+
+
+def ignored_settings(name: str) -> set[str]:
+    """Those that change nothing under this scheme. A user's own may read any."""
+    reads = vars(SCHEMES[name]).get("_reads") if name in SCHEMES else None
+    return set() if reads is None else set(OWN_SETTINGS) - set(reads)
+
+
+def scheme_name(name: str) -> str:
+    """In any letter case. NoPE is the usual name for none."""
+    name = spelt(name, SCHEMES)
+    return "none" if name not in SCHEMES and name.lower() == "nope" else name
 
 
 def takes_scalings(name: str) -> bool:

@@ -9,9 +9,10 @@ from matplotlib.figure import Figure
 from torch import Tensor
 
 from minigpt.figures import doubling_axis, legend, new_figure, plot_lines
-from minigpt.model.banded import as_banded, attention_weights
+from minigpt.model.banded import attention_weights
+from minigpt.model.layers import layer_operands
 from minigpt.model.transformer import Transformer
-from minigpt.probes.context import Findings, ProbeContext, batches, layer_states
+from minigpt.probes.context import Findings, ProbeContext, batches
 from minigpt.tables import grouped, shown, table
 
 QUERIES = 8  # read at each position, up to it
@@ -32,18 +33,13 @@ def _profile(model: Transformer, tokens: np.ndarray, trained: int) -> dict[str, 
     edges = sorted({round(trained * 2 ** (half / 2)) for half in range(-60, 60)} | {length})
     stops = [edge for edge in edges if 0 < edge <= length]
     entropies, by_distance = np.zeros(len(stops)), np.zeros((len(model.blocks), length))
-    plans = model.plan(torch.arange(length, device=model.tokens.device), length)
-    blocks: list[Any] = list(model.blocks)
     for ids in batches(tokens, model):
         share = len(ids) / len(tokens)
-        for layer, (block, x) in enumerate(zip(blocks, layer_states(model, ids), strict=False)):
-            x = block.attention_norm(x)
-            q, k, v = block.attention.project(x)
-            operands = as_banded(plans[layer]).operands(x, q, k, v, None)
+        for layer, operands in enumerate(layer_operands(model, ids)):
             for index, stop in enumerate(stops):
                 weights = attention_weights(operands, slice(stop - min(QUERIES, 1 + stop // 32), stop))
                 entropies[index] += (
-                    share * float(torch.special.entr(weights).sum(dim=-1).mean()) / len(blocks)
+                    share * float(torch.special.entr(weights).sum(dim=-1).mean()) / len(model.blocks)
                 )
             by_distance[layer] += share * _by_distance(weights.mean(dim=(0, 1)).cpu())
 
@@ -72,6 +68,14 @@ def _by_distance(weights: Tensor) -> np.ndarray:
     count = len(weights)
     return np.mean(
         [np.roll(row[::-1], index + 1 - count) for index, row in enumerate(weights.numpy())], axis=0
+    )
+
+
+def meaning(findings: Findings) -> str:
+    row = next(iter(grouped(findings["rows"]).values()))[-1]
+    return (
+        f"At {row['length']:,} tokens, {row['share_beyond']:.0%} of the attention goes back "
+        f"1× or more ({row['label']}). An entropy near {np.log(row['length']):.1f} would be spread evenly."
     )
 
 

@@ -1,6 +1,5 @@
 """The model under a probe, the settings to try it in, and the text to try it on."""
 
-from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -96,19 +95,13 @@ class ProbeContext:
         documents = np.resize(random.permutation(np.flatnonzero(np.diff(store.offsets) > room)), count)
         ends = random.integers(store.offsets[documents] + room, store.offsets[documents + 1])
         tokens = np.stack([store.tokens[end - length : end + 1] for end in ends])
-        return Windows(tokens.astype(np.int64), documents)
+        tokens = tokens.astype(np.int64)
+        tokens[:, 0] = tokens[:, 0] if self.data.start is None else self.data.start
+        return Windows(tokens, documents)
 
 
 def batches(tokens: np.ndarray, model: Transformer) -> tuple[Tensor, ...]:
     return torch.from_numpy(tokens).to(model.tokens.device).split(max(1, BATCH_TOKENS // tokens.shape[1]))
-
-
-def layer_states(model: Transformer, ids: Tensor) -> Iterator[Tensor]:
-    """The residual stream before the first block, and after each."""
-    positions = torch.arange(ids.shape[1], device=ids.device)
-    yield (x := model.scheme.embed(model.token_vectors(ids), positions))
-    for block, plan in zip(model.blocks, model.plan(positions, len(positions)), strict=True):
-        yield (x := block(x, plan, None))
 
 
 def with_interval(name: str, values: np.ndarray, documents: np.ndarray) -> dict[str, float | None]:

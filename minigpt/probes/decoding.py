@@ -41,6 +41,13 @@ def _last_steps(model: Transformer, ids: torch.Tensor, steps: int) -> Callable[[
     return decode
 
 
+def meaning(findings: Findings) -> str:
+    row = max(findings["rows"], key=lambda row: row["slowdown"])
+    return (
+        f"With positions, a step takes at most {row['slowdown']:.2f} times as long. At 1 they cost nothing."
+    )
+
+
 def describe(findings: Findings) -> str:
     return table(*pivot(findings["rows"], "slowdown", ".2f", "length"))
 

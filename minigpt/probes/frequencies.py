@@ -61,7 +61,7 @@ def _metrics(model: Transformer, context: ProbeContext) -> dict[str, Any]:
         found = score_answers(model, context.tokenizer, held_out_examples(data.task, length))
         return _renamed(found, "accuracy", "accuracy") | {"loss": found["loss"]}
     metrics: dict[str, Any] = {
-        "loss": validate(model, data.store, context.tokenizer, context.samples * length).loss
+        "loss": validate(model, data.store, context.tokenizer, context.samples * length, data.start).loss
     }
     if adjacent := pairs.swapped_pairs(context, distance=1):
         found = pairs.preference(model, context, adjacent)
@@ -77,6 +77,14 @@ def _renamed(row: dict[str, Any], name: str, new: str) -> dict[str, Any]:
 
 def _measured(findings: Findings) -> dict[str, tuple[str, str]]:
     return {name: look for name, look in METRICS.items() if name in findings["rows"][0]}
+
+
+def meaning(findings: Findings) -> str:
+    intact, fast, slow = (row["loss"] for row in findings["rows"])
+    return (
+        f"Stopping the fast pairs changes the loss by {fast - intact:+.2f} nats per token, and the slow "
+        f"pairs by {slow - intact:+.2f}. The larger the rise, the more the model relies on that rotation."
+    )
 
 
 def describe(findings: Findings) -> str:

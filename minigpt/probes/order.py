@@ -9,9 +9,11 @@ from matplotlib.figure import Figure
 from torch import Tensor
 
 from minigpt.figures import doubling_axis, legend, new_figure, plot_lines
+from minigpt.kernels.products import precision
+from minigpt.loading import why_not_ours
 from minigpt.model.banded import as_banded
+from minigpt.model.layers import last_hidden
 from minigpt.model.loss import token_losses
-from minigpt.model.tail import last_hidden
 from minigpt.model.transformer import Block, Transformer
 from minigpt.probes.context import Findings, ProbeContext, batches, with_interval
 from minigpt.tables import shown, table
@@ -32,21 +34,23 @@ MEANINGS = {
 
 def measure(context: ProbeContext) -> Findings:
     tokens, documents = context.windows(context.trained, 4 * context.samples)
-    prefix, rows = context.trained - 1, []
+    fixed = int(context.data.start is not None)  # a start token stays first
+    prefix, rows = context.trained - 1 - fixed, []
     for model, _, keys in context.variants():
         intact, intact_loss = _last_output(model, tokens)
         for span in [*(span for span in SPANS if span < prefix), prefix]:
-            output, loss = _last_output(model, shuffled(tokens, span))
-            before, after = (model.logits(x).log_softmax(dim=-1) for x in (intact, output))
+            mixed = np.concatenate([tokens[:, :fixed], shuffled(tokens[:, fixed:], span)], axis=1)
+            output, loss = _last_output(model, mixed)
+            before, after = (model.logits(x).float().log_softmax(dim=-1) for x in (intact, output))
             row = keys | {"span": span, "whole": span == prefix}
             row["output_change"] = float(relative_change(output, intact).mean())
             row["divergence"] = float(F.kl_div(after, before, log_target=True, reduction="batchmean"))
             rows.append(row | with_interval("loss_change", loss - intact_loss, documents))
-    return {
-        "rows": rows,
-        "controls": controls(context.model, batches(tokens[:2, :-1], context.model)[0]),
-        "notes": [],
-    }
+    if reason := why_not_ours(context.model):
+        return {"rows": rows, "controls": [], "notes": [f"there is no exact control, since {reason}"]}
+    ids = batches(tokens[:2, :-1], context.model)[0]
+    with torch.autocast(ids.device.type, enabled=False), precision(ids.device, bf16=False):
+        return {"rows": rows, "controls": controls(context.model, ids), "notes": []}
 
 
 def shuffled(tokens: np.ndarray, span: int) -> np.ndarray:
@@ -63,6 +67,14 @@ def _last_output(model: Transformer, tokens: np.ndarray) -> tuple[Tensor, np.nda
     return hidden, token_losses(model, hidden, targets).cpu().numpy()
 
 
+def meaning(findings: Findings) -> str:
+    row = next(row for row in findings["rows"] if row["whole"])
+    return (
+        f"Shuffling all earlier tokens moves the loss by {row['loss_change']:+.2f} nats ({row['label']}). "
+        "A model that ignored order would have 0."
+    )
+
+
 def describe(findings: Findings) -> str:
     shuffles = [
         [
@@ -76,10 +88,9 @@ def describe(findings: Findings) -> str:
         [row["meaning"], shown(row, "change", ".1e"), "changes" if row["changes"] else "the same"]
         for row in findings["controls"]
     ]
-    return (
-        f"{table(['', 'span', 'output change', 'KL (nats)', 'loss change (nats)'], shuffles)}\n\n"
-        f"{table(['Exact controls, on these weights', 'relative change', ''], checks)}"
-    )
+    tables = [table(["", "span", "output change", "KL (nats)", "loss change (nats)"], shuffles)]
+    tables += [table(["Exact controls, on these weights", "relative change", ""], checks)] if checks else []
+    return "\n\n".join(tables)
 
 
 def draw(findings: Findings) -> Figure:

@@ -98,6 +98,14 @@ def _fits(context: ProbeContext, pair: Pair) -> bool:
     return max(map(len, context.tokenizer.encode_batch([pair.good, pair.bad]))) <= context.trained
 
 
+def meaning(findings: Findings) -> str:
+    row = findings["rows"][0]
+    return (
+        f"The true sentence wins in {row['accuracy']:.0%} of the first cell's {row['pairs']:,} pairs. "
+        "A model that is blind to order would have 50%."
+    )
+
+
 def describe(findings: Findings) -> str:
     rows = findings["rows"]
     if rows[0]["distance"] is None:
@@ -139,6 +147,15 @@ def swap(words: list[str], distance: int, random: np.random.Generator) -> list[s
     at, swapped = random.choice(places), list(words)
     swapped[at], swapped[at + distance] = words[at + distance], words[at]
     return swapped
+
+
+def given_pairs(given: Any, encoding: str | None) -> list[tuple[str, str]]:
+    """From a file's name, or from Python as (good, bad) strings."""
+    if isinstance(given, str):
+        return read_pairs(Path(given).expanduser(), encoding)
+    if not isinstance(given, list | tuple) or {isinstance(p, list | tuple) and len(p) for p in given} != {2}:
+        raise UserError('pairs is a file, or a list such as [("the dog barks", "dog the barks")].')
+    return [_checked(f"pair {number}", *pair) for number, pair in enumerate(given, start=1)]
 
 
 def read_pairs(path: Path, encoding: str | None) -> list[tuple[str, str]]:

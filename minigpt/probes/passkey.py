@@ -8,7 +8,7 @@ from matplotlib.figure import Figure
 
 from minigpt.errors import UserError
 from minigpt.figures import heat_maps, message_figure
-from minigpt.model.tail import last_hidden
+from minigpt.model.layers import last_hidden
 from minigpt.model.transformer import Transformer
 from minigpt.probes.context import Findings, NotApplicable, ProbeContext
 from minigpt.tables import grouped, pivot, table
@@ -79,9 +79,17 @@ def _unable(findings: Findings) -> str:
     )
 
 
-def describe(findings: Findings) -> str:
+def meaning(findings: Findings) -> str:
     if not findings["rows"]:
         return _unable(findings)
+    row = min(findings["rows"], key=lambda row: (row["accuracy"], -row["length"]))
+    return (
+        f"At worst, {row['accuracy']:.0%} of keys are recited ({row['label']}, {row['length']:,} tokens). "
+        "A guess would get none. Depth is how far back the key lies."
+    )
+
+
+def describe(findings: Findings) -> str:
     return "\n\n".join(
         f"{name}, by length\n" + table(*pivot(rows, "accuracy", ".0%", "depth", down="length"))
         for name, rows in grouped(findings["rows"]).items()

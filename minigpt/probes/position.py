@@ -6,7 +6,8 @@ from matplotlib.figure import Figure
 from torch import Tensor
 
 from minigpt.figures import legend, new_figure, plot_lines
-from minigpt.probes.context import Findings, NotApplicable, ProbeContext, batches, layer_states, with_interval
+from minigpt.model.layers import layer_states
+from minigpt.probes.context import Findings, NotApplicable, ProbeContext, batches, with_interval
 from minigpt.tables import shown, table
 
 BINS = 16
@@ -52,6 +53,14 @@ def linear_classifier(fitted: Tensor, classes: Tensor, scored: Tensor) -> Tensor
     covariance = residuals.T @ residuals / len(residuals) + RIDGE * torch.eye(residuals.shape[1])
     weights = torch.linalg.solve(covariance, means.T)
     return scored @ weights - (means @ weights).diagonal() / 2
+
+
+def meaning(findings: Findings) -> str:
+    best = min(findings["rows"], key=lambda row: row["error"])
+    return (
+        f"Position is easiest to read after layer {best['layer']}, to within {best['error']:.0f} tokens. "
+        f"An error near {findings['blind_error']:.0f} means that a layer does not show it."
+    )
 
 
 def describe(findings: Findings) -> str:

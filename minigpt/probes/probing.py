@@ -2,7 +2,6 @@
 
 import itertools
 import json
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -10,14 +9,16 @@ import torch
 from minigpt.config import require_few_tokens
 from minigpt.data.cache import digest
 from minigpt.devices import seeded
-from minigpt.errors import UserError, note
-from minigpt.evaluation.display import auto_notes, model_and_text
+from minigpt.errors import UserError
+from minigpt.evaluation.cost import Passes, Work, describe_plan
+from minigpt.evaluation.display import auto_notes, model_and_text, named
 from minigpt.evaluation.lengths import NOT_FINITE
-from minigpt.evaluation.measurement import Measurement
+from minigpt.evaluation.measurement import Measurement, checked_out, saved
 from minigpt.evaluation.plan import plan_lengths
 from minigpt.figures import as_png
-from minigpt.files import PathLike
+from minigpt.loading import Model, why_not_ours
 from minigpt.options import DEFAULT_PROBES, ProbeOptions, takes
+from minigpt.pages import Displayed
 from minigpt.probes import attention, decoding, frequencies, order, pairs, passkey, position, recall
 from minigpt.probes.context import Findings, NotApplicable, ProbeContext
 
@@ -26,54 +27,88 @@ MODULES = {
     **{"order": order, "pairs": pairs, "position": position, "bands": frequencies},
     **{"attention": attention, "recall": recall, "passkey": passkey, "decoding": decoding},
 }
+NEEDS_OUR_LAYERS = ("position", "bands", "attention", "decoding")
+SMALLER = "give fewer --probes, fewer --lengths (such as 1x 2x), fewer --scalings, or --samples 2"
+SENTENCE = 25  # tokens, for the estimate
+
+
+class Probed(Displayed):
+    def summary(self) -> str:
+        if "plan" in self:
+            return describe_plan(self)
+        parts = [model_and_text(self)]
+        for name, findings in self["probes"].items():
+            lines = [f"{name}: {MODULES[name].__doc__}"]
+            lines += (
+                [MODULES[name].meaning(findings), MODULES[name].describe(findings)]
+                if findings["applies"]
+                else []
+            )
+            notes = [*findings["notes"], *auto_notes(findings["rows"])]
+            lines += [f"{'Note' if findings['applies'] else 'n/a'}: {text}." for text in notes]
+            parts.append("\n".join(filter(None, lines)))
+        return "\n\n".join(parts + ([f"JSON and plots: {self['folder']}"] if self["folder"] else []))
+
+    def _rows(self) -> list[dict[str, Any]]:
+        return [
+            {"probe": name} | row for name, findings in self["probes"].items() for row in findings["rows"]
+        ]
+
+    def _images(self) -> list[bytes | str]:
+        return list(_plots(self).values())
 
 
 @takes(ProbeOptions)
-def probe(model: PathLike, *, options: ProbeOptions) -> dict[str, Any]:
+def probe(model: Model, *, options: ProbeOptions) -> Probed:
     """Probe a model, write the results and their plots to a folder, and return the results."""
     names = list(dict.fromkeys(options.probes or DEFAULT_PROBES))
-    own = (
-        None
-        if options.pairs is None
-        else pairs.read_pairs(Path(options.pairs).expanduser(), options.encoding)
-    )
-    m = Measurement("probe", model, options, [f"{name}.png" for name in names])
+    own = None if options.pairs is None else pairs.given_pairs(options.pairs, options.encoding)
+    out = checked_out(options.out, "probe", [f"{name}.png" for name in names])
+    m = Measurement("probe", model, options)
     distances = plan_distances(options.distances, m.model.settings.context)
     m.tokenizer.encode_batch(list(itertools.chain(*own or [])))  # refuses what it cannot represent
     is_large = sum(p.numel() for p in m.model.parameters()) >= LARGE
     samples = options.samples or (SAMPLES_IF_LARGE if is_large else SAMPLES)
     require_few_tokens(samples, m.lengths[-1], "--samples", "--lengths")
     context = ProbeContext(m.model, m.tokenizer, m.data, m.series, m.lengths, samples, distances, own)
-    found = {
-        "lengths": m.lengths,
-        "samples": samples,
-        "pairs": options.pairs,
-        "pairs_hash": own and digest(own),
-    }
-    with m.computing():
-        found["probes"] = {name: _measure(name, context) for name in names}
-    return m.save(found, [names, samples, distances, own], _plots)
+    work = Work(m.model, {name: _passes(name, context, is_large) for name in names}, SMALLER)
+    if options.dry_run:
+        return Probed(m.plan(work))
+    source = options.pairs if isinstance(options.pairs, str | None) else "the given list"
+    found = {"lengths": m.lengths, "samples": samples, "pairs": source, "pairs_hash": own and digest(own)}
+    results = m.results(found | {"probes": m.do(work, lambda name: _measure(name, context), own)})
+    return Probed(
+        saved(results, out or m.own_folder(results, [names, samples, distances, own]), "probe", _plots)
+    )
+
+
+def _passes(name: str, c: ProbeContext, is_large: bool) -> list[Passes]:
+    """Roughly what a probe runs. Only a large model is taken to pass the first test of `passkey`."""
+    n, lines, trained = c.samples, len(c.series), c.trained
+    lengths = [length for length in c.lengths if not c.why_impossible(length)] * lines
+    if name in NEEDS_OUR_LAYERS and why_not_ours(c.model):
+        return []
+    sentences = 2 * (len(c.own_pairs) if c.own_pairs else 16 * n * len(pairs.DISTANCES))
+    passage, distances = recall.passage_size(trained), c.distances or recall.default_distances(trained)
+    endings = 2 * n * sum(distance < length for length in lengths for distance in distances)
+    return {
+        "order": [Passes(lines * 4 * n * (len(order.SPANS) + 2), trained)],
+        "pairs": [Passes(lines * sentences, SENTENCE, SENTENCE)],
+        "position": [Passes(4 * n, trained)],
+        "bands": [Passes(6 * n, trained, trained / 2), Passes(96 * n, SENTENCE, SENTENCE)]
+        * c.model.scheme.takes_scalings,
+        "attention": [Passes(1.5 * max(1, n // 4), length) for length in lengths],
+        "recall": [*(Passes(max(2, n), length) for length in lengths), Passes(2 * endings, passage, passage)],
+        "passkey": [Passes(3 * n, length) for length in [trained, *lengths * is_large]],
+        "decoding": [Passes(2 + 2000 * n / length, length) for length in lengths],
+    }[name]
 
 
 def _plots(results: dict[str, Any]) -> dict[str, bytes | str]:
+    applied = {name: found for name, found in results["probes"].items() if found["applies"]}
     return {
-        f"{n}.png": as_png(MODULES[n].draw(found))
-        for n, found in results["probes"].items()
-        if found["applies"]
+        f"{name}.png": as_png(MODULES[name].draw(found), named(results)) for name, found in applied.items()
     }
-
-
-def summarize(results: dict[str, Any]) -> str:
-    parts = [model_and_text(results)]
-    for name, findings in results["probes"].items():
-        lines = [f"{name}: {MODULES[name].__doc__}"]
-        lines += [MODULES[name].describe(findings)] if findings["applies"] else []
-        lines += [
-            f"{'Note' if findings['applies'] else 'n/a'}: {text}."
-            for text in [*findings["notes"], *auto_notes(findings["rows"])]
-        ]
-        parts.append("\n".join(lines))
-    return "\n\n".join(parts + ([f"JSON and plots: {results['folder']}"] if results["folder"] else []))
 
 
 def plan_distances(distances: tuple[str, ...], trained: int) -> list[int] | None:
@@ -89,8 +124,9 @@ def plan_distances(distances: tuple[str, ...], trained: int) -> list[int] | None
 
 @torch.inference_mode()
 def _measure(name: str, context: ProbeContext) -> Findings:
-    note(f"Probing {name}")
     try:
+        if name in NEEDS_OUR_LAYERS and (why := why_not_ours(context.model)):
+            raise NotApplicable(why)
         with seeded(context.model.tokens.device):
             findings = MODULES[name].measure(context)
     except NotApplicable as reason:

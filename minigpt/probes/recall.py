@@ -6,7 +6,6 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 from matplotlib.figure import Figure
-from tqdm import tqdm
 
 from minigpt.figures import heat_maps, message_figure
 from minigpt.model.cache import Cache
@@ -52,7 +51,7 @@ def measure(context: ProbeContext) -> Findings:
     cells, distances = context.cells(), context.distances or default_distances(context.trained)
     room = max(cell.length for cell in cells)
     rows, firsts = [], dict[tuple[int, int], Trial]()
-    for model, length, keys in tqdm(cells, desc="recall", leave=False, mininterval=1):
+    for model, length, keys in cells:
         for trial in trials(model, context, length, distances, room):
             rows.append(keys | trial.row())
             if (first := firsts.setdefault((length, trial.distance), trial)) is not trial:
@@ -126,9 +125,21 @@ def cannot_copy(findings: Findings) -> str:
     )
 
 
-def describe(findings: Findings) -> str:
+def meaning(findings: Findings) -> str:
     if not findings["copies"]:
         return cannot_copy(findings)
+    reaches = [
+        f"{name} {max((row['distance'] for row in rows if row['gain'] >= COPIES), default=0):,}"
+        for name, rows in grouped(findings["rows"]).items()
+    ]
+    return (
+        f"A gain of {COPIES} counts as copying. The furthest distance with such a gain: {'; '.join(reaches)}."
+    )
+
+
+def describe(findings: Findings) -> str:
+    if not findings["copies"]:
+        return ""
     return "\n\n".join(
         f"{name}: {title}, by length\n" + table(*pivot(rows, key, ".2f", "distance", down="length"))
         for key, title in TABLES.items()

@@ -77,7 +77,7 @@ class Run:
             for key in ("vocab_size", "start_token", "hashes", "id"):
                 record[key]
             parse_json(raw)  # its checksum
-            return cls(folder, Settings(**typed(record["settings"])), record)
+            return cls(folder, Settings(**typed(record["settings"], saved=True)), record)
         except UserError as error:
             raise UserError(f"{config}: {error}") from error
         except (ValueError, KeyError, TypeError, AttributeError, RecursionError) as error:

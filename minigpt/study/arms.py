@@ -1,6 +1,7 @@
 """Arms, which are runs that differ in their seed alone, and their names in a report."""
 
 import json
+from collections import Counter
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
@@ -8,7 +9,7 @@ from minigpt.config import Settings
 from minigpt.data.tasks import find_task
 from minigpt.errors import warn
 from minigpt.evaluation.plan import label
-from minigpt.positions.scheme import BUILT_IN, takes_scalings
+from minigpt.positions.scheme import BUILT_IN, ignored_settings, takes_scalings
 from minigpt.presets import preset_names, read_config
 from minigpt.study.observations import METRICS, Observation, Variant, observations
 from minigpt.study.records import Record
@@ -16,7 +17,7 @@ from minigpt.study.statistics import BySeed
 from minigpt.training.resolve import EXECUTION, new_settings
 
 DEFAULTS = asdict(Settings())
-UNNAMED = {"seed", "pos", "init_from"}
+UNNAMED = {"seed", "pos", "init_from", "data"}
 IMPLIED_IN_A_FINE_TUNE = {"rope_scaling", "context", "rope_factor", "rope_original_context"}
 
 
@@ -27,6 +28,7 @@ class Arm:
     runs: dict[int, Record] = field(default_factory=dict)  # by seed
     observed: list[tuple[int, Observation]] = field(default_factory=list)
     label: str = ""
+    named: dict[str, Any] = field(default_factory=dict)  # the settings, with the texts under distinct names
 
     def __getitem__(self, setting: str) -> Any:
         return self.settings[setting]
@@ -39,6 +41,17 @@ class Arm:
     def task(self) -> str | None:
         task = find_task(self.first["settings"]["data"])
         return task.name if task else None
+
+    @property
+    def text(self) -> str:
+        """The one that it was validated on."""
+        return (self.named["val_data"] or self.named["data"]) + " (tuning slice)" * self.named["tuning"]
+
+    @property
+    def label_on_its_text(self) -> str:
+        return (
+            self.label.replace(f", on {self.named['data']}", "") if not self.named["val_data"] else self.label
+        )
 
     @property
     def is_tuned(self) -> bool:
@@ -65,8 +78,9 @@ class Arm:
         return f"{self.label} + {variant}" if variant else self.label
 
     def differs_only_in(self, other: "Arm", *names: str) -> bool:
+        free = {*names, *ignored_settings(self["pos"]), *ignored_settings(other["pos"])}
         return self.parent is other.parent and all(
-            v == other[k] for k, v in self.settings.items() if k not in names
+            v == other[k] for k, v in self.settings.items() if k not in free
         )
 
 
@@ -83,23 +97,50 @@ def arms_of(runs: list[Record]) -> list[Arm]:
             "tokenizer": hashes["tokenizer"],
         }
         settings |= {"seed": None, "init_from": None if parent else run["parent"]}
-        arm = by_id[run["id"]] = arms.setdefault(json.dumps([settings, id(parent)]), Arm(settings, parent))
         # A fine-tune is paired with its parent, whatever seed its own batches had.
         seed = seeds[run["id"]] = seeds.get(run["parent"], run["settings"]["seed"])
+        plain = settings | {name: DEFAULTS[name] for name in ignored_settings(settings["pos"])}
+        for kept in (plain, settings):  # a setting that the scheme ignores counts only to tell twins apart
+            arm = by_id[run["id"]] = arms.setdefault(json.dumps([kept, id(parent)]), Arm(kept, parent))
+            if seed not in arm.runs:
+                break
         if twin := arm.runs.get(seed):
             warn(f"{run['name']} has the settings and the seed of {twin['name']}, so it is left out.")
             continue
         arm.runs[seed] = run
         arm.observed += [(seed, observation) for observation in observations(run)]
     ordered = sorted(arms.values(), key=lambda arm: (arm.task or "", arm.is_tuned, _rank(arm["pos"])))
+    _name_texts(ordered)
     for arm in ordered:
         kin = [other for other in ordered if (other.task, other.is_tuned) == (arm.task, arm.is_tuned)]
-        arm.label = name_among(arm.first, [other.first for other in kin])
+        arm.label = _name_among(arm, kin)
     for arm in ordered:  # some differences, such as an edited text, do not show in the settings
         alike = [other for other in ordered if (other.label, other.task) == (arm.label, arm.task)]
         for other in alike if len(alike) > 1 else []:
             other.label += f" ({other.first['name']})"
     return ordered
+
+
+def _name_texts(arms: list[Arm]) -> None:
+    """One text has one name, though it was moved. Two files of one name get their hashes too."""
+    names: dict[str, str] = {}
+    for arm in arms:
+        given = DEFAULTS | arm.first["settings"]
+        own = {"data": names.setdefault(arm["data"], given["data"]), "val_data": given["val_data"]}
+        arm.named = (
+            arm.settings
+            | own
+            | {"tokenizer": given["tokenizer"], "init_from": None if arm.parent else given["init_from"]}
+        )
+    keys = {arm: (arm.parent, *arm.named.values()) for arm in arms}
+    counts = Counter(keys.values())
+    for arm in arms:
+        if counts[keys[arm]] > 1:
+            alike = [other for other in arms if keys[other] == keys[arm]]
+            for name in ("data", "val_data", "tokenizer"):
+                if arm.named[name] and len({other[name] for other in alike}) > 1:
+                    arm.named[name] += f" ({arm[name][:6]})"
+                    break
 
 
 def _parents_first(runs: list[Record]) -> list[Record]:
@@ -115,28 +156,32 @@ def _rank(pos: str) -> int:
     return BUILT_IN.index(pos) if pos in BUILT_IN else len(BUILT_IN)
 
 
-def name_among(run: Record, kin: list[Record]) -> str:
-    """Its scheme, and whatever else sets it apart from the others of its kind."""
-    own = run["settings"]
-    usual = asdict(new_settings({"data": own["data"]} if own["data"].startswith("task:") else {}))
-    others = [usual | other["settings"] for other in kin]
-    telling = {
-        name: value
-        for name, value in own.items()
-        if name not in UNNAMED
-        and value != usual.get(name)
-        and any(other.get(name) != value for other in others)
-    }
-    if run["parent"] is None:
-        return ", ".join([own["pos"], *_as_preset_and_rest(telling, own["pos"])])
+def _name_among(arm: Arm, kin: list[Arm]) -> str:
+    """Its scheme, and whatever else sets it apart. A default goes unsaid only if most others have it."""
+    own = arm.named
+    usual = asdict(new_settings({"data": f"task:{arm.task}"} if arm.task else {}))
+
+    def tells(name: str) -> bool:
+        readers = [other for other in kin if name not in ignored_settings(other["pos"])]
+        alike = sum(other.named[name] == own[name] for other in readers)
+        if arm not in readers:
+            return own[name] != usual.get(name)
+        return alike < len(readers) and (own[name] != usual.get(name) or 2 * alike <= len(readers))
+
+    telling = {name: value for name, value in own.items() if name not in UNNAMED and tells(name)}
+    text = [f"on {own['data']}"] if len({other.named["data"] for other in kin}) > 1 else []
+    if not arm.is_tuned:
+        return ", ".join([own["pos"], *_as_preset_and_rest(telling, own["pos"]), *text])
     scaling = [label(own["rope_scaling"], None)] if takes_scalings(own["pos"]) else []
     rest = [_words(item) for item in telling.items() if item[0] not in IMPLIED_IN_A_FINE_TUNE]
-    return ", ".join([f"{own['pos']} tuned at {own['context']}", *scaling, *rest])
+    return ", ".join([f"{own['pos']} tuned at {own['context']}", *scaling, *rest, *text])
 
 
 def _as_preset_and_rest(settings: dict[str, Any], pos: str) -> list[str]:
     for preset in preset_names():
-        named = {name: value for name, value in read_config(preset, pos).items() if name not in EXECUTION}
+        named = {
+            name: value for name, value in read_config(preset, pos).items() if name not in EXECUTION | UNNAMED
+        }
         if named and named.items() <= settings.items():
             return [preset, *(_words(item) for item in settings.items() if item[0] not in named)]
     return list(map(_words, settings.items()))
@@ -147,4 +192,10 @@ def _words(setting: tuple[str, Any]) -> str:
     words = "v rotated" if name == "rope_values" else name.removeprefix("rope_").replace("_", " ")
     if isinstance(value, bool):
         return words if value else f"no {words}"
-    return f"{words} {value:g}" if isinstance(value, float) else f"{words} {value}"
+    return f"no {words}" if value is None else f"{words} {value_words(value)}"
+
+
+def value_words(value: Any) -> str:
+    if isinstance(value, bool) or value is None:
+        return {True: "on", False: "off", None: "unset"}[value]
+    return f"{value:.12g}" if isinstance(value, float) else str(value)

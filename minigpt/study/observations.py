@@ -68,7 +68,16 @@ Rows = Iterator[tuple[str, Basis, list[Record]]]
 def observations(run: Record) -> Iterator[Observation]:
     own = run["settings"]["rope_scaling"]
     same = {own} if takes_scalings(run["settings"]["pos"]) else {own, "auto"}
-    for source, basis, rows in _rows(run):
+    return _observed(_rows(run), own, same)
+
+
+def measured(found: Record) -> Iterator[Observation]:
+    """Of one measurement of a model that is not a run."""
+    return _observed(_measurement(found, ""), "none", {"none"})
+
+
+def _observed(tables: Rows, own: str, same: set[str]) -> Iterator[Observation]:
+    for source, basis, rows in tables:
         item, metrics = METRICS[source]
         for row in rows:
             scaling, factor = row.get("scaling", own), row.get("fixed_factor")
@@ -93,9 +102,15 @@ def _rows(run: Record) -> Rows:
         code = f", scheme file {found['code_hash'][:8]}" if was_edited and found.get("code_hash") else ""
         if (trained := found.get("training_length")) not in (None, run["settings"]["context"]):
             code += f", 1× taken as {trained:,}"  # the scalings extend from there
-        code += ", in bf16" * (found.get("precision") == "bf16")
-        basis = Basis(found["data_hash"], found["tokenizer_hash"], targets=code)
-        yield from _probed(found, basis) if "probes" in found else _evaluated(found, basis)
+        yield from _measurement(found, code)
+
+
+def _measurement(found: Record, how: str) -> Rows:
+    how += ", in bf16" * (found.get("precision") == "bf16") + ", with start tokens" * bool(
+        found.get("start_token")
+    )
+    basis = Basis(found["data_hash"], found["tokenizer_hash"], targets=how)
+    return _probed(found, basis) if "probes" in found else _evaluated(found, basis)
 
 
 def _evaluated(found: Record, basis: Basis) -> Rows:

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from minigpt.errors import UserError, warn
+from minigpt.evaluation.measurement import RESULTS, home_of
 from minigpt.files import parse_json, sealed
 from minigpt.lock import FORMAT_VERSION, holds
 from minigpt.positions.scalings import AUTO
@@ -16,7 +17,7 @@ from minigpt.runs.folder import Run, read_metrics
 from minigpt.training.resolve import EXECUTION
 
 FORMERLY_AUTO = ("tempered",)  # what `auto` may mean in results saved by a release
-RESULTS = "results.json"
+AGAIN = "Delete its folder, and run its command or its sweep again."
 # Left out of a measurement: paths of this machine, and detail that only its own plots use.
 UNUSED = {"model", "run_id", "note", "notes", "meaning", "by_distance", "by_position", "ppl_inside"}
 SUMMARY = ("val_loss", "val_bpb", "val_accuracy", "parameters", "train_tokens", "device", "precision")
@@ -31,7 +32,11 @@ def gather(folders: Sequence[Path]) -> Record:
         merged = runs.setdefault(run["id"], run)  # a run, its copy and an earlier report may each have some
         merged["curve"] = merged["curve"] or run["curve"]
         merged["measurements"] = _distinct([*merged["measurements"], *run["measurements"]])
-    if not runs:
+    models: dict[str, Record] = {}
+    for model in (_plain(model) for part in parts for model in part.get("models", [])):
+        merged = models.setdefault(model["name"], model)
+        merged["measurements"] = _distinct([*merged["measurements"], *model["measurements"]])
+    if not runs and not models:
         raise UserError(f"there is no finished run in {', '.join(map(str, folders))}. Finish one first.")
     sweeps, missing = (
         _distinct([x for part in parts for x in part.get(key, [])]) for key in ("sweeps", "missing")
@@ -40,6 +45,8 @@ def gather(folders: Sequence[Path]) -> Record:
         "format_version": FORMAT_VERSION,
         "sweeps": sweeps,
         "missing": missing,
+        **next(({"baseline": part["baseline"]} for part in parts if "baseline" in part), {}),
+        **({"models": list(models.values())} if models else {}),
         "runs": list(runs.values()),
     }
 
@@ -82,44 +89,79 @@ def _migrate(found: Record, settings: Record) -> None:
 
 
 def _parts(folder: Path) -> list[Record]:
+    folder = home_of(str(folder), None) if str(folder).startswith("hf:") and not folder.exists() else folder
     if not folder.is_dir():
         raise UserError(f"{folder} is not a folder. Give the folders of runs, sweeps or reports.")
     if Run.exists(folder):
-        kept = (sorted(folder.glob(f"{kind}/*/{RESULTS}")) for kind in ("evaluations", "probes"))
-        return [_run(folder, [path for paths in kept for path in paths])]
+        return [_run(folder, [(path, None) for path in _kept(folder)])]
     if (folder / "sweep.json").is_file():
         return _sweep(folder)
     if holds(folder, "report"):
         with _reading(folder / RESULTS, "Run report again on the runs that it came from.") as record:
             return [record | {"runs": [run for run in record["runs"] if run["id"]]}]
+    if kept := [folder / RESULTS] if holds(folder, "evaluation") or holds(folder, "probe") else _kept(folder):
+        return [part for path in kept for part in _measured(path)]
     inside = [
-        child for child in sorted(folder.iterdir()) if Run.exists(child) or (child / "sweep.json").is_file()
+        c for c in sorted(folder.iterdir()) if Run.exists(c) or (c / "sweep.json").is_file() or _kept(c)
     ]
     if not inside:
         raise UserError(
-            f"{folder} holds no run, sweep or report. Give a folder made by train, sweep or report."
+            f"{folder} holds no run, sweep or report. Give a folder made by train, evaluate, sweep or report."
         )
     return [part for child in inside for part in _parts(child)]
+
+
+def _kept(home: Path) -> list[Path]:
+    return [path for kind in ("evaluations", "probes") for path in sorted(home.glob(f"{kind}/*/{RESULTS}"))]
+
+
+def _measured(path: Path) -> Iterator[Record]:
+    """Results count as their run's if that can be found, and otherwise stand by themselves."""
+    with _reading(path, AGAIN) as whole:
+        for found in whole.get("models", [whole]):
+            homes = (
+                home for home in (*path.resolve().parents[2:3], Path(found["model"])) if Run.exists(home)
+            )
+            if home := next((h for h in homes if Run.open(h).record["id"] == found["run_id"]), None):
+                yield _run(home, [(path, found)])
+            else:
+                kept = _shareable({key: value for key, value in found.items() if key != "folder"})
+                yield {
+                    "runs": [],
+                    "models": [{"name": _without_folder(found["model"]), "measurements": [kept]}],
+                }
+
+
+def _shareable(found: Record) -> Record:
+    return found | {key: _without_folder(found.get(key)) for key in ("data", "pairs")}
 
 
 def _sweep(folder: Path) -> list[Record]:
     with _reading(folder / "sweep.json", "Move it away, and run the sweep again.") as index:
         about = {key: index[key] for key in ("title", "command")}
+        about |= {"baseline": named_settings(index["baseline"])} if index.get("baseline") else {}
+        measured = [folder / path for model in index.get("models", []) for path in model["results"]]
         missing = [f"{failure['job']}: {failure['cause']}" for failure in index["failures"]]
         failed = {failure["job"] for failure in index["failures"]}
         listed = [run for run in index["runs"] if Path(run["folder"]).name not in failed]
-        places = [(folder / run["folder"], [folder / path for path in run["results"]]) for run in listed]
-    return [{"sweeps": [about], "missing": missing, "runs": []}, *(_run(*place) for place in places)]
+        places = [
+            (folder / run["folder"], [(folder / path, None) for path in run["results"]]) for run in listed
+        ]
+    parts = [*(_run(*place) for place in places), *(part for path in measured for part in _measured(path))]
+    return [{"sweeps": [about], "missing": missing, "runs": []}, *parts]
 
 
-def _run(folder: Path, results: list[Path]) -> Record:
+def named_settings(settings: Record) -> Record:
+    return {name: _without_folder(value) for name, value in settings.items() if name not in EXECUTION}
+
+
+def _run(folder: Path, results: Sequence[tuple[Path, Record | None]]) -> Record:
+    """Each of the results is a file, and the part of it that is this run's if it holds several models."""
     run = Run.open(folder) if Run.exists(folder) else None
     if not run or not run.finished:
         warn(f"{folder} is not finished, and is left out.")
         return {"missing": [f"{folder.name}: not finished"], "runs": []}
-    settings = {
-        name: _without_folder(value) for name, value in asdict(run.settings).items() if name not in EXECUTION
-    }
+    settings = named_settings(asdict(run.settings))
     parent = run.record.get("parent") or {}
     record = {"name": folder.resolve().name, "id": run.record["id"], "settings": settings}
     record |= {"parent": parent.get("id") or parent.get("crc32"), "hashes": run.record["hashes"]}
@@ -131,11 +173,11 @@ def _run(folder: Path, results: list[Path]) -> Record:
         warn(f"{folder / 'metrics.jsonl'} has lost some steps, so the run's learning curve is left out.")
         record["curve"] = []
     record |= {"versions": run.record.get("versions", {}), "measurements": []}
-    for path in results:
-        with _reading(path, "Delete its folder, and run its command or its sweep again.") as found:
-            if (found["run_id"], found["step"]) == (run.record["id"], run.settings.steps):
-                names = {key: _without_folder(found.get(key)) for key in ("data", "pairs")}
-                record["measurements"].append(found | names)
+    for path, part in results:
+        with _reading(path, AGAIN) as whole:
+            found = {key: value for key, value in (part or whole).items() if key != "folder"}
+            if (found["run_id"], found.get("step")) == (run.record["id"], run.settings.steps):
+                record["measurements"].append(_shareable(found))
             else:
                 warn(f"{path} is not of this run's final weights, and is left out.")
     return {"runs": [record]}

@@ -10,7 +10,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from minigpt.model.banded import LayerPlan, Operands, as_banded, attention_weights, query_blocks
+from minigpt.model.banded import LayerPlan, Operands, attention_weights, query_blocks
+from minigpt.model.layers import operands_of
 
 FLOOR = 1e-6  # for hits that a window hides
 
@@ -29,9 +30,7 @@ def count_queries(inputs: Tensor, targets: Tensor) -> int:
 
 def summed_induction_loss(block: Any, x: Tensor, plan: LayerPlan, inputs: Tensor, targets: Tensor) -> Tensor:
     """Σ −ln (the last head's attention to the hits), over the queries with one. x is the block's input."""
-    x = block.attention_norm(x)
-    q, k, v = block.attention.project(x)
-    operands = _last_head(as_banded(plan).operands(x, q, k, v, None))
+    operands = _last_head(operands_of(block, x, plan))
     total = x.new_zeros((), dtype=torch.float32)
     for rows in query_blocks(inputs.shape[1]):
         hit, weights = hits(inputs, targets, rows), attention_weights(operands, rows)[:, -1]

@@ -89,13 +89,17 @@ def run_steps(
 def _compiled(model: Transformer, trial: Callable[[Transformer], object]) -> Transformer:
     """Compilation happens in the first pass. The original is saved, since its weights keep their names."""
     try:
-        blocks: list[Any] = [torch.compile(block, dynamic=False) for block in model.blocks]
-        trial(compiled := model.with_modules(blocks=torch.nn.ModuleList(blocks)))
+        trial(compiled := with_compiled_blocks(model))
     except Exception as error:  # if the compiler is not the cause, the first step meets it again
         reason = " ".join(str(error).split())[:200]
         warn(f"torch.compile failed ({type(error).__name__}: {reason}). Training without compilation.")
         return model
     return compiled
+
+
+def with_compiled_blocks(model: Transformer) -> Transformer:
+    blocks: list[Any] = [torch.compile(block, dynamic=False) for block in model.blocks]
+    return model.with_modules(blocks=torch.nn.ModuleList(blocks))
 
 
 def require_finite(value: float, step: int, s: Settings) -> None:

@@ -59,9 +59,12 @@ class FolderRecorder(Recorder):
         if checked := [row for row in rows if row.get("val_loss") is not None]:
             points = [row["step"] for row in checked], [row["val_loss"] for row in checked]
             axes.plot(*points, "o-", color=COLOURS[1], label="validation sample")
-        axes.set(xlabel="step", ylabel="loss (nats per token)", title=f"Training with positions: {pos}")
+        axes.set(
+            xlabel="step",
+            ylabel="loss (nats per token)",
+        )
         axes.legend()
-        write_atomically(self.folder / "loss.png", as_png(figure))
+        write_atomically(self.folder / "loss.png", as_png(figure, f"{self.folder.name}: {pos} positions"))
 
     def close(self) -> None:
         self.bar.close()

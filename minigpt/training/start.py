@@ -14,10 +14,10 @@ from minigpt.data.sources import BUILT_IN_TOKENIZERS
 from minigpt.data.tasks import why_too_short
 from minigpt.errors import UserError, note, warn
 from minigpt.files import PARTIAL
-from minigpt.loading import load, run_of
+from minigpt.loading import load, require_ours, run_of
 from minigpt.lock import holds, require_free, sole_writer
 from minigpt.model.transformer import Transformer
-from minigpt.positions.scheme import find_scheme, overrides
+from minigpt.positions.scheme import find_scheme, ignored_settings, overrides
 from minigpt.runs.checkpoints import Checkpoint, checksum, latest_checkpoint
 from minigpt.runs.folder import Run, fresh_folder, hashes, new_model
 from minigpt.training.distributed import ProcessGroup
@@ -44,6 +44,7 @@ def new_run(given: dict[str, Any], group: ProcessGroup, held: ExitStack) -> Star
     parent, tokenizer, lineage = None, None, None
     if source := given.get("init_from"):
         (parent, tokenizer), parent_run = load(source), run_of(source)
+        require_ours(parent, f"fine-tune {source}")
         s = fine_tune_settings(given, parent.settings, parent_run)
         lineage = {
             "model": source,
@@ -190,8 +191,13 @@ def _warn_of_idle_pattern(model: Transformer) -> None:
     for name in ("global_every", "nope_every"):
         if (getattr(s, name) or 0) > s.layers:
             warn(f"{flag(name)} {getattr(s, name)} changes nothing in a model of {s.layers} layers.")
-    if s.nope_every and not any(
-        overrides(model.scheme, hook) for hook in ("rotation", "bands", "layer_bands")
+    idle = [name for name in sorted(ignored_settings(s.pos)) if getattr(s, name) != getattr(Settings, name)]
+    for name in idle:
+        warn(f"{flag(name)} changes nothing, since {s.pos} positions do not use it.")
+    if (
+        s.nope_every
+        and "nope_every" not in idle
+        and not any(overrides(model.scheme, hook) for hook in ("rotation", "bands", "layer_bands"))
     ):
         warn(f"--nope-every changes nothing, since {s.pos} positions do not rotate.")
 

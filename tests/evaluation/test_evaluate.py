@@ -10,7 +10,7 @@ import torch.nn.functional as F
 
 import minigpt
 from minigpt.cli import main
-from minigpt.evaluation.display import summarize
+from minigpt.evaluation import cost, lengths
 
 TEXT = "The dog bit the räv. The owl saw the man. The cat fed the dog. The man"
 
@@ -57,9 +57,9 @@ def test_the_papers_protocols_score_all_of_the_data(protocol, rope_run, text):
 def test_the_default_table_and_its_files(rope_run, capsys):
     assert main(["evaluate", str(rope_run), "--max-tokens", "64", "--json"]) == 0
     results = json.loads(capsys.readouterr().out)
-    scalings, lengths = ["none", "linear", "ntk", "dynamic", "yarn"], [16, 32, 64, 128, 256]
+    scalings, sizes = ["none", "linear", "ntk", "dynamic", "yarn", "auto"], [16, 32, 64, 128, 256]
     assert [(row["scaling"], row["length"]) for row in results["rows"]] == [
-        (s, n) for s in scalings for n in lengths
+        (s, n) for s in scalings for n in sizes
     ]
     assert results["protocol"] == "same-targets"
     assert all(
@@ -138,4 +138,76 @@ def test_far_targets_are_the_same_in_every_cell_and_split_the_loss(rope_run):
     assert 0 < far < 200
     for row in results["rows"]:
         assert far * row["far_loss"] + (200 - far) * row["rest_loss"] == pytest.approx(200 * row["loss"])
-    assert "{:.2f} → {:.2f}".format(*(row["far_loss"] for row in results["rows"][:2])) in summarize(results)
+    assert "{:.2f} → {:.2f}".format(*(row["far_loss"] for row in results["rows"][:2])) in results.summary()
+
+
+def test_cells_that_are_the_same_computation_are_scored_once(rope_run):
+    asked = {"lengths": ["1x", "2x"], "scalings": ["none", "ntk", "dynamic"], "dry_run": True}
+    parts = [row["part"] for row in minigpt.evaluate(rope_run, **asked)["plan"]]
+    assert parts == ["unscaled at 16", "unscaled at 32", "ntk ×2 at 32", "ntk ×2 at 16"]
+
+
+def test_the_output_opens_with_the_conclusion_and_has_one_table(rope_run):
+    results = minigpt.evaluate(rope_run, lengths=["1x", "4x"], max_tokens=64)
+    best = min(results["rows"][1::2], key=lambda row: row["ppl"])
+    assert results.summary().startswith(
+        f"At 64 tokens (4×), {best['scaling']} has the best perplexity: {best['ppl']:.2f}."
+    )
+    assert results.summary().count("\n| ---") == 1 < results.summary(details=True).count("\n| ---")
+
+
+def test_several_models_share_one_table_and_one_plot(rope_run, learned_run, tmp_path, capsys):
+    flags = ["--lengths", "1x,2x", "--scalings", "none", "yarn", "--max-tokens", "64", "--out", str(tmp_path)]
+    assert main(["evaluate", str(rope_run), str(learned_run), *flags]) == 0
+    assert capsys.readouterr().out.count("\n| ---") == 1
+    rows = json.loads((tmp_path / "results.json").read_text())["rows"]
+    alone = minigpt.evaluate(learned_run, lengths=["1x", "2x"], max_tokens=64)["rows"]
+    assert [row["label"] for row in rows[::2]] == ["rope", "rope + yarn", "learned"]
+    assert [row["ppl"] for row in rows[4:]] == [row["ppl"] for row in alone]
+    assert (tmp_path / "perplexity.png").exists()
+
+
+def test_bf16_is_close_and_recorded(rope_run):
+    exact, rounded = (minigpt.evaluate(rope_run, lengths="1x", precision=name) for name in ("fp32", "bf16"))
+    assert 0 < abs(exact["rows"][0]["loss"] - rounded["rows"][0]["loss"]) < 0.01
+    assert rounded["precision"] == "bf16" and rounded["folder"] != exact["folder"]
+
+
+def test_a_start_token_replaces_the_first_token_on_request(rope_run, text):
+    results = minigpt.evaluate(rope_run, data=text, lengths=["1x", "4x"], scalings="none", start_token="on")
+    model, tokenizer = minigpt.load(rope_run)
+    ids = torch.tensor([tokenizer.start_id, *tokenizer.encode(TEXT)[48:64]])
+    expected = F.cross_entropy(model(ids[None, :-1])[0, -8:], ids[-8:]).item()
+    assert results["start_token"] and results["rows"][0]["loss"] == pytest.approx(expected, abs=1e-5)
+
+
+def test_long_work_is_announced_and_its_finished_cells_outlive_an_interruption(rope_run, monkeypatch, capsys):
+    asked, calls = {"lengths": ["1x", "2x", "4x"], "scalings": "none", "max_tokens": 64}, []
+    expected, usual = minigpt.evaluate(rope_run, **asked), lengths.score
+
+    def score(*arguments, **keywords):
+        calls.append(1)
+        if len(calls) == 3:
+            raise KeyboardInterrupt
+        return usual(*arguments, **keywords)
+
+    monkeypatch.setattr(lengths, "score", score)
+    monkeypatch.setattr(cost, "QUICK", 0)
+    monkeypatch.setattr(cost, "HOUR", 0)
+    with pytest.raises(KeyboardInterrupt):
+        minigpt.evaluate(rope_run, **asked)
+    printed = capsys.readouterr().err
+    assert (
+        "That takes about" in printed
+        and "give fewer --lengths" in printed
+        and "2 of 3 parts are kept" in printed
+    )
+    assert minigpt.evaluate(rope_run, **asked) == expected
+    assert len(calls) == 4
+
+
+@pytest.mark.parametrize("command", ["evaluate", "probe"])
+def test_a_dry_run_writes_nothing(command, rope_run, tmp_path, capsys):
+    assert main([command, str(rope_run), "--dry-run", "--out", str(tmp_path / "out")]) == 0
+    assert "Tokens read" in capsys.readouterr().out
+    assert not (tmp_path / "out").exists()

@@ -68,7 +68,7 @@ def test_a_mirror_may_answer_a_missing_file_with_a_plain_404(hub, monkeypatch):
     assert gap(hf.load("lab/tiny")[0], logits(reference)) < TOLERANCE
 
 
-@pytest.mark.parametrize("changes", [{"model_type": "mistral"}, {"num_hidden_layers": 10**9}])
+@pytest.mark.parametrize("changes", [{"model_type": "t5"}, {"num_hidden_layers": 10**9}])
 def test_a_refusal_fetches_no_weights(hub, changes):
     their_model().save_pretrained(hub.folder)
     edit_config(hub.folder, **changes)

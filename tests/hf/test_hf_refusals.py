@@ -1,6 +1,5 @@
 import json
-import re
-from pathlib import Path
+import sys
 
 import pytest
 import torch
@@ -26,20 +25,15 @@ def assert_refused(source, reason):
 @pytest.mark.parametrize(
     ("changes", "reason"),
     [
-        ({"model_type": "gpt2", "architectures": ["GPT2LMHeadModel"]}, "gpt2 .GPT2LMHeadModel"),
-        ({"model_type": "qwen3_moe"}, "qwen3_moe"),
+        ({"model_type": "no-such-family"}, "own code is never run"),
+        ({"model_type": "bert", "architectures": ["BertForMaskedLM"]}, "not a causal"),
+        ({"model_type": "qwen2", "layer_types": ["full_attention"]}, "fewer entries"),
         ({"model_type": None}, "architecture is not stated"),
         ({"model_type": None, "format_version": 1}, "without hf:"),
         ({"architectures": ["LlamaForSequenceClassification"]}, "LlamaForSequenceClassification"),
         ({"auto_map": {"AutoModelForCausalLM": "own.Model"}}, "code of its own"),
-        ({"attention_bias": True}, "attention_bias"),
-        ({"mlp_bias": True}, "mlp_bias"),
-        ({"hidden_act": "gelu"}, "activation gelu"),
         ({"is_causal": False}, "both directions"),
         ({"quantization_config": {"quant_method": "gptq"}}, "quantised"),
-        ({"sliding_window": 16}, "sliding window"),
-        ({"model_type": "qwen3", "use_sliding_window": True, "max_window_layers": 1}, "sliding window"),
-        ({"model_type": "qwen3", "layer_types": ["full_attention", "sliding_attention"]}, "sliding_"),
         ({"rope_scaling": {"type": "su"}}, "RoPE type is su"),
         ({"rope_parameters": {"rope_type": "linear"}}, "needs factor"),
         ({"rope_parameters": {"rope_type": "llama3", "factor": 8}}, "needs low_freq_factor"),
@@ -66,9 +60,9 @@ def test_config_json_alone_is_enough_to_refuse(tmp_path, model, changes, reason)
 def test_the_memory_needed_is_four_bytes_a_parameter(tmp_path, model, monkeypatch):
     model.save_pretrained(tmp_path)
     needed = 4 * model.num_parameters()
-    monkeypatch.setattr("minigpt.hf.importing.free_memory", lambda device: needed)
+    monkeypatch.setattr("minigpt.devices.free_memory", lambda device: needed)
     hf.load(str(tmp_path))
-    monkeypatch.setattr("minigpt.hf.importing.free_memory", lambda device: 0.99 * needed)
+    monkeypatch.setattr("minigpt.devices.free_memory", lambda device: 0.99 * needed)
     assert_refused(tmp_path, "GB of memory")
 
 
@@ -119,6 +113,9 @@ def test_weights_that_config_json_does_not_describe(tmp_path, model, name, tenso
     assert_refused(tmp_path, f"{name} {reason}")
 
 
-def test_transformers_is_not_needed():
-    for path in Path(hf.__file__).parent.glob("*.py"):
-        assert not re.search(r"^\s*(import|from) transformers", path.read_text("utf-8"), re.MULTILINE)
+def test_transformers_is_needed_only_for_other_architectures(tmp_path, model, monkeypatch):
+    model.save_pretrained(tmp_path)
+    monkeypatch.setitem(sys.modules, "transformers", None)
+    hf.load(str(tmp_path))
+    edit_config(tmp_path, hidden_act="gelu")
+    assert_refused(tmp_path, "activation gelu.*pip install")

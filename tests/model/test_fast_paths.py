@@ -8,8 +8,8 @@ import minigpt
 from minigpt import Band
 from minigpt.kernels import products, sdpa
 from minigpt.model.banded import Operands, attention_weights, banded_attention
+from minigpt.model.layers import last_hidden
 from minigpt.model.loss import summed_loss
-from minigpt.model.tail import last_hidden
 from minigpt.training import resolve
 
 

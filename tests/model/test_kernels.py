@@ -14,6 +14,7 @@ from support import assert_close
 
 from minigpt import Band, Rotation, kernels
 from minigpt.model.banded import Operands, banded_attention
+from minigpt.model.loss import IGNORE, summed_loss
 from minigpt.model.transformer import causal_attention, rms_norm, swiglu
 
 pytestmark = [
@@ -55,6 +56,19 @@ def test_rms_norm_of_a_slice(tokens, dim):
 @given(st.integers(2, 20), st.integers(1, 70), st.sampled_from([1, 40]))
 def test_swiglu(tokens, dim, scale):
     assert_matches_plain(swiglu, (2, tokens, 2 * dim), scale=scale)
+
+
+@given(st.integers(16, 300), st.integers(1, 70), st.integers(1, 250), st.sampled_from([0.3, 2]))
+def test_the_output_layer_with_its_loss(tokens, dim, vocab, scale):
+    targets = torch.randint(-1, vocab, (tokens,), generator=torch.Generator().manual_seed(0))
+    targets[targets < 0] = IGNORE
+
+    def loss(x, weight):
+        if x.dtype is torch.float32:
+            return summed_loss(x, weight, targets) / tokens
+        return F.cross_entropy(x @ weight.T, targets, reduction="sum") / tokens
+
+    assert_matches_plain(loss, (tokens, dim), (vocab, dim), scale=scale)
 
 
 @given(st.integers(2, 20), st.integers(1, 40), st.booleans())

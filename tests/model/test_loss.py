@@ -11,7 +11,7 @@ from minigpt.model.loss import IGNORE, summed_loss, token_losses
 
 
 def output_layer(weight):
-    return SimpleNamespace(output_weight=weight, logits=lambda x: x @ weight.T)
+    return SimpleNamespace(head=weight, output_weight=weight, logits=lambda x: x @ weight.T)
 
 
 @pytest.mark.parametrize("vocab", [3, 65, 5003])  # the last takes several chunks

@@ -29,7 +29,7 @@ def test_recall_reaches_exactly_as_far_as_the_model_does():
 def test_a_model_that_cannot_copy_gets_no_map(model):
     found = probed("recall", model, lengths=[128, 256], samples=16)
     assert not found["copies"]
-    assert "cannot copy" in recall.describe(found)
+    assert "cannot copy" in recall.meaning(found)
     assert not recall.draw(found).axes[0].images
 
 

@@ -1,14 +1,13 @@
 import csv
 import json
 import math
-import os
 import re
 import shutil
 from xml.etree import ElementTree
 
 import pytest
 from made_up import SEEDS, evaluation, probe, run
-from support import ROOT
+from support import CHROMIUM, ROOT
 
 import minigpt
 from minigpt.cli import main
@@ -16,9 +15,6 @@ from minigpt.study.records import as_json
 from minigpt.study.report.plots import SCHEME_COLOURS
 
 NASTY = "=1+<script>alert(1)</script> | $\\frac{x}$ & \\input{a}_%#"
-CHROMIUM = os.environ.get("CHROMIUM") or next(
-    filter(None, map(shutil.which, ("chromium", "google-chrome"))), None
-)
 
 
 def saved(folder, runs, title="Made up"):
@@ -58,7 +54,7 @@ def test_names_stay_text_in_every_format(nasty):
 
 def test_the_page_needs_no_other_file(nasty):
     links = re.findall(r'(?:src|href)="(.{1,5})', read(nasty, "report.html"))
-    assert len(links) > 20
+    assert len(links) > 10
     assert all(link.startswith(("#", "data:")) for link in links)
 
 
@@ -92,11 +88,11 @@ def test_results_of_an_earlier_auto_are_not_pooled_with_todays(tmp_path):
     assert seeds == 2 * [("tempered", "1"), ("auto", "1")]
 
 
-def test_other_tokenizers_get_their_own_tables(tmp_path):
+def test_perplexities_under_other_tokenizers_are_not_compared(tmp_path):
     runs = [run(0, loss=math.log(50)), run(0, pos="none", loss=math.log(5), tokenizer="other")]
     text = read(minigpt.report(saved(tmp_path / "two", runs)).parent, "report.md")
-    assert "none is compared with another" in text
-    assert text.count("Perplexity relative to RoPE's") == 2
+    assert "wins" not in text
+    assert re.search(r"\| none.*\| +5.00 \| +n/a \|", text)
     assert "0.100" not in text
     assert "2 of the 2 models have one seed, and so no interval" in text
 

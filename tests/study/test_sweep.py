@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import shutil
 import signal
 import subprocess
@@ -348,3 +349,35 @@ def test_format_1(rope_run, tmp_path, monkeypatch):
     assert states("old.toml", out) == ["finished"]
     sweep("old.toml")
     assert json.loads((out / "sweep.json").read_bytes()) == index
+
+
+def test_a_sweep_from_flags_evaluates_trains_no_twin_and_prints_its_report(tiny, rope_run, tmp_path, capsys):
+    write(tmp_path, tiny, "", steps=2)
+    flags = [
+        "--config",
+        str(tmp_path / "tiny.toml"),
+        "--out",
+        str(tmp_path / "out"),
+        "--models",
+        str(rope_run),
+    ]
+    grid = ["--grid", "pos=NoPE,rope", "rope_theta=1e2", "--grid", "rope-theta=500", "--baseline", "pos=none"]
+    assert main(["sweep", *flags, *grid]) == 0
+    printed = capsys.readouterr()
+    assert "3 of 3 runs are trained" in printed.out and " left" in printed.err
+    assert (
+        re.search(r"\| none.*baseline", printed.out) and "16×" in printed.out and "steps 150" in printed.out
+    )
+    assert main(["sweep", *flags, *grid]) == 0
+    assert "with 0 of 7 jobs to do" in capsys.readouterr().err
+
+
+def test_twins_that_an_earlier_release_trained_are_kept(tiny, tmp_path, monkeypatch):
+    spec = {"settings": {k: v for k, v in tiny.items() if k != "device"} | {"pos": "none", "steps": 1}}
+    spec |= {"grid": {"rope_theta": [50, 500]}, "evaluate": {"lengths": "1x"}}
+    with monkeypatch.context() as earlier:
+        earlier.setattr("minigpt.study.sweep.plan.ignored_settings", lambda pos: set())
+        minigpt.sweep(spec, out=tmp_path / "old", jobs=1)
+    runs = minigpt.sweep(spec, out=tmp_path / "old", dry_run=True)["runs"]
+    assert [run["state"] for run in runs] == ["finished", "finished"]
+    assert len(minigpt.sweep(spec, out=tmp_path / "new", dry_run=True)["runs"]) == 1

@@ -8,6 +8,8 @@ from support import ROOT
 
 from minigpt import UserError, sweep
 from minigpt.config import Settings
+from minigpt.options import SweepOptions
+from minigpt.presets import read_toml
 from minigpt.study.sweep import identity, local
 from minigpt.study.sweep.jobs import SweepState
 from minigpt.study.sweep.local import next_job
@@ -49,7 +51,12 @@ partition = "short"
 def plan(tmp_path):
     def of(text):
         (tmp_path / "study.toml").write_text(text)
-        return Plan(read_sweep(tmp_path / "study.toml"), tmp_path / "out", None, {})
+        return Plan(
+            read_sweep(read_toml(tmp_path / "study.toml"), SweepOptions(), "study.toml"),
+            tmp_path / "out",
+            None,
+            {},
+        )
 
     return of
 

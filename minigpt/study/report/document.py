@@ -1,14 +1,16 @@
 """What a report is made of, and its formats. Every string is plain text, which each format escapes."""
 
-import base64
 import csv
 import io
 import re
 from dataclasses import dataclass, field
 from typing import Any
 
+from minigpt.pages import page
 from minigpt.study.arms import Arm
-from minigpt.tables import table
+from minigpt.study.observations import measured
+from minigpt.study.records import Record
+from minigpt.tables import inert, table
 
 LATEX = {
     **{symbol: "\\" + symbol for symbol in "&%$#_{}"},
@@ -22,6 +24,7 @@ SERIES = ("curve", "by-position")  # many points each, and kept in results.json
 @dataclass(frozen=True)
 class Paragraph:
     text: str
+    lead: str = ""  # in bold
 
 
 @dataclass(frozen=True)
@@ -66,18 +69,7 @@ class Section:
 
 
 def as_html(title: str, sections: list[Section]) -> str:
-    from jinja2 import Environment, PackageLoader, StrictUndefined
-
-    pages = Environment(
-        loader=PackageLoader(__package__),
-        autoescape=True,
-        undefined=StrictUndefined,
-        trim_blocks=True,
-        lstrip_blocks=True,
-    )
-    pages.filters["kind"] = lambda element: type(element).__name__
-    pages.filters["base64"] = lambda text: base64.b64encode(text.encode()).decode()
-    return pages.get_template("report.html").render(title=title, sections=sections)
+    return page("report.html", title=title, sections=sections, kind=lambda element: type(element).__name__)
 
 
 def as_markdown(title: str, sections: list[Section]) -> str:
@@ -87,6 +79,13 @@ def as_markdown(title: str, sections: list[Section]) -> str:
     return "\n\n".join(parts) + "\n"
 
 
+def as_text(elements: list[Element]) -> str:
+    """For a terminal."""
+    parts = [f"{e.lead} {e.text}".strip() for e in elements if isinstance(e, Paragraph)]
+    tables = [f"{e.caption}\n{table(e.header, e.rows, e.prose)}" for e in elements if isinstance(e, Table)]
+    return "\n\n".join(["\n".join(parts), *tables]).strip()
+
+
 def verdict_table(claims: list[dict[str, Any]]) -> Table:
     rows = [[str(claim["id"]), claim["claim"], claim["verdict"]] for claim in claims]
     return Table("The verdict on each claim.", ["", "Claim", "Verdict"], rows, prose=True)
@@ -94,8 +93,8 @@ def verdict_table(claims: list[dict[str, Any]]) -> Table:
 
 def _markdown_element(element: Element) -> str:
     match element:
-        case Paragraph(text):
-            return _markdown(text)
+        case Paragraph(text, lead):
+            return f"**{_markdown(lead)}** " * bool(lead) + _markdown(text)
         case Command(text):
             return "    " + " ".join(text.splitlines())
         case Picture(name, caption):
@@ -152,31 +151,24 @@ def _latex(text: str) -> str:
     return "".join(LATEX.get(character, character) for character in " ".join(text.split()))
 
 
-def as_csv(arms: list[Arm]) -> str:
+def as_csv(arms: list[Arm], models: list[Record]) -> str:
     """One metric of one run in each row. `basis` numbers the sets of metrics that may be compared."""
     text, bases = io.StringIO(), dict[object, int]()
     writer = csv.writer(text, lineterminator="\n")
     writer.writerow(
         ["model", "pos", "task", "seed", "source", "basis", "scaling", "length", "item", "figure", "value"]
     )
-    for arm in arms:
-        for seed, o in dict.fromkeys(arm.observed):
-            if o.source not in SERIES and o.metric != "scored":
-                basis = bases.setdefault(o.basis, len(bases) + 1)
-                cells = [
-                    arm.label,
-                    arm["pos"],
-                    arm.task,
-                    seed,
-                    o.source,
-                    basis,
-                    o.variant and str(o.variant),
-                    *o[3:],
-                ]
-                writer.writerow(map(_inert, cells))
+    rows: list[Any] = [
+        (a.label, a["pos"], a.task, seed, o) for a in arms for seed, o in dict.fromkeys(a.observed)
+    ]
+    for model in models:
+        rows += [
+            (model["name"], found["pos"], None, None, o)
+            for found in model["measurements"]
+            for o in measured(found)
+        ]
+    for *keys, o in rows:
+        if o.source not in SERIES and o.metric != "scored":
+            basis = bases.setdefault(o.basis, len(bases) + 1)
+            writer.writerow(map(inert, [*keys, o.source, basis, o.variant and str(o.variant), *o[3:]]))
     return text.getvalue()
-
-
-def _inert(value: Any) -> Any:
-    """A spreadsheet would run text that starts like a formula."""
-    return "'" + value if isinstance(value, str) and value.lstrip().startswith(tuple("=+-@")) else value

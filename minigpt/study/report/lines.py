@@ -71,6 +71,31 @@ def rows_of(lines: list[Line], key: str, metric: str, exp: bool = False, **where
     return rows
 
 
+def paired_rows(lines: list[Line], reference: Line, key: str, exp: bool) -> list[Row]:
+    """Mean losses, each with the interval of its difference from the reference's, paired by seed."""
+    rows = []
+    for line in lines:
+        for place in line.seen(key, metric="loss"):
+            own = line.get("loss", **{key: place})
+            gap, mean = own - reference.get("loss", **{key: place}), own.estimate().mean
+            found = gap.estimate() if gap and line != reference else Estimate(0, None, None, 0)
+            low, high = (None if end is None else mean + end - found.mean for end in (found.low, found.high))
+            band = Estimate(mean, low, high, found.seeds)
+            rows.append({"label": line.label, "place": place} | (band.exp() if exp else band).row())
+    return rows
+
+
+def ratio_rows(lines: list[Line]) -> list[Row]:
+    """Perplexity relative to that of the same weights, as they were trained, at their own length."""
+    rows = []
+    for line in lines:
+        at_home = line._replace(variant=None).get("loss", length=line.arm["context"])
+        for length in line.seen("length"):
+            if (rise := line.get("loss", length=length) - at_home) and length != line.arm["context"]:
+                rows.append({"label": line.label, "place": length} | rise.estimate().exp().row())
+    return rows
+
+
 def pivot_table(caption: str, lines: list[Line], rows: list[Row], form: str) -> Table:
     def head(place: Any) -> str:
         return "all" if place is None else f"{place:,}" if isinstance(place, int) else str(place)

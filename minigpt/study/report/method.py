@@ -61,7 +61,7 @@ def limits(record: Record, arms: list[Arm]) -> Section:
     )
     elements: list[Element] = [
         Paragraph(
-            f"The largest model here has {parameters:,} parameters, and the longest run saw {tokens:,} "
+            f"The largest run here has {parameters:,} parameters, and the longest run saw {tokens:,} "
             "tokens. The published numbers come from models of 100 million parameters or more, on other "
             "text. A verdict holds for this scale and this recipe: a gap may be only learning speed, and "
             "may close or turn."

@@ -1,130 +1,154 @@
-"""The sections on perplexity: against length, by position, and along training."""
+"""The plots and tables of perplexity: against length, by position, and along training."""
 
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass
 from functools import partial
+from typing import NamedTuple
 
-from minigpt.study.arms import Arm
+from minigpt.study.arms import Arm, value_words
+from minigpt.study.effects import Family, axes, nearest
 from minigpt.study.report import plots
-from minigpt.study.report.document import Element, Paragraph, Picture, Section, Table
-from minigpt.study.report.lines import Line, cell, comparable, line_table, pivot_table, rows_of
-from minigpt.tables import Row
+from minigpt.study.report.document import Element, Paragraph, Picture, Section
+from minigpt.study.report.lines import Line, comparable, paired_rows, pivot_table, ratio_rows, rows_of
 
-GREY_LINE = "The grey line is the training length. Values over 2.5 times the lowest are cut off."
 LOSS = "loss (nats per token)"
-NOT_COMPARED = (
-    "These differ in tokenizer, text or targets, so each has its own table, and none is compared with "
-    "another."
-)
+MOST_LINES = 8
+NOT_COMPARED = "These differ in tokenizer, text or targets, so none is compared with another."
 
 
-def against_length(arms: list[Arm]) -> Section:
-    groups, elements = comparable(_text(arms), "evaluate"), list[Element]()
-    for lines in groups:
-        for name, title, panel in _panels(lines):
-            caption = f"{title}. {GREY_LINE}"
-            rows = rows_of(panel, "length", "loss", exp=True)
-            elements += _picture(
-                f"perplexity-{name}", caption, arms, panel, rows, "context (tokens)", "perplexity"
-            )
-        rows = rows_of(lines, "length", "loss", exp=True)
-        elements.append(pivot_table("Perplexity by context, in tokens.", lines, rows, ",.1f"))
-    return Section("Perplexity against length", _apart(groups) + elements)
+class Panel(NamedTuple):
+    name: str  # of its file
+    title: str
+    lines: list[Line]
+    reference: Line  # what its bands are differences from
+    colour_by: str = "pos"
 
 
-def by_position(arms: list[Arm]) -> Section:
-    elements: list[Element] = []
-    for lines in comparable(_text(arms), "by-position"):
-        for name, title, panel in _panels(lines):
-            caption = (
-                f"{title}, in the longest windows that each can read. Each position holds other tokens, "
-                "hence the noise."
-            )
-            rows = rows_of(panel, "item", "loss")
-            elements += _picture(
-                f"position-{name}", caption, arms, panel, rows, "position in the window", LOSS
-            )
-    return Section("Loss by position", elements)
+@dataclass(frozen=True)
+class Perplexity:
+    families: list[Family]
 
+    @property
+    def arms(self) -> list[Arm]:
+        return [arm for family in self.families for arm in family.arms if not arm.task]
 
-def learning(arms: list[Arm]) -> Section:
-    elements: list[Element] = []
-    for lines in comparable([arm for arm in _text(arms) if not arm.is_tuned], "curve"):
-        budgets = {line: line.arm.first["summary"]["train_tokens"] for line in lines}
-        for budget in sorted(set(budgets.values())):
-            panel = [line for line in lines if budgets[line] == budget]
-            caption = f"Loss on a sample of the validation text, in the runs of {budget:,} tokens."
-            rows = rows_of(panel, "item", "loss")
-            elements += _picture(
-                "learning", caption, arms, panel, rows, "tokens trained on", LOSS, by_length=False
-            )
-    groups = comparable(_text(arms), "validation")
-    return Section(
-        "Learning curves", elements + _apart(groups) + [validation_table(lines) for lines in groups]
-    )
+    def main_pictures(self) -> list[Element]:
+        return self._against_length(as_trained=True) or self._learning()
 
+    def against_length(self) -> Section:
+        groups = comparable(self.arms, "evaluate")
+        elements = self._against_length(as_trained=False) + [Paragraph(NOT_COMPARED)] * (len(groups) > 1)
+        for lines in groups:
+            rows = rows_of(lines, "length", "loss", exp=True)
+            elements.append(pivot_table("Perplexity by context, in tokens.", lines, rows, ",.1f"))
+            if lines[0].basis.protocol == "same-targets" and (rows := ratio_rows(lines)):
+                caption = "Perplexity relative to the model's own at 1×, paired by seed."
+                elements.append(pivot_table(caption, lines, rows, ",.3f"))
+        return Section("Perplexity against length", elements)
 
-def validation_table(lines: list[Line]) -> Table:
-    def cells(line: Line) -> list[str]:
-        twins = (
-            other
-            for other in lines
-            if other.arm["pos"] == "rope" and other.arm.differs_only_in(line.arm, "pos")
+    def by_position(self) -> Section:
+        remark = "Loss in the longest windows that each can read. Each position holds other tokens."
+        panels = (
+            p
+            for lines in comparable(self.arms, "by-position")
+            for p in [*self._own(lines), *self._extended(lines)]
         )
-        rope = next(twins, line)
-        gap = rope is not line and line.get("loss") - rope.get("loss")
+        return Section(
+            "Loss by position",
+            [x for p in panels for x in self._picture("position", remark, p, "position in the window")],
+        )
+
+    def learning(self) -> Section:
+        return Section("Learning curves", self._learning() if comparable(self.arms, "evaluate") else [])
+
+    def _against_length(self, as_trained: bool) -> list[Element]:
+        remark = "The grey line is the training length. Values over 2.5 times the lowest are cut off."
+        panels = (
+            p
+            for lines in comparable(self.arms, "evaluate")
+            for p in (self._own if as_trained else self._extended)(lines)
+        )
+        return [x for panel in panels for x in self._picture("perplexity", remark, panel, "context (tokens)")]
+
+    def _learning(self) -> list[Element]:
+        remark = "Loss on a sample of the validation text."
+        panels = (panel for lines in comparable(self.arms, "curve") for panel in self._own(lines))
+        return [x for panel in panels for x in self._picture("learning", remark, panel, "tokens trained on")]
+
+    def _own(self, lines: list[Line]) -> list[Panel]:
+        own = [line for line in lines if not line.variant and not line.arm.is_tuned]
+        return list(self._split(own, "Each model as it was trained", [])) if own else []
+
+    def _extended(self, lines: list[Line]) -> Iterator[Panel]:
+        """Each model that was scaled, and the fine-tunes beside their parents."""
+        scaled = list(dict.fromkeys(line.arm for line in lines if line.variant))
+        for arm in scaled:
+            name = _slug(
+                "scalings", arm.label if len(scaled) > 1 and arm is not self._family(arm).baseline else ""
+            )
+            yield from _chunked(name, f"Scalings of {arm.label}", [line for line in lines if line.arm is arm])
+        own = [line for line in lines if not line.variant]
+        if tuned := [line for line in own if line.arm.is_tuned]:
+            parents = [x for x in own if x not in tuned and any(x.arm is child.arm.parent for child in tuned)]
+            yield from _chunked("tuned", "Fine-tunes", parents + tuned)
+
+    def _split(self, lines: list[Line], title: str, fixed: list[str]) -> Iterator[Panel]:
+        """Colours follow the scheme or the widest axis. With many lines, another axis makes panels."""
+        arms, family = [line.arm for line in lines], self._family(lines[0].arm)
+        base = nearest(arms, family.baseline.named)
+        values = {axis: list(dict.fromkeys(arm.named[axis] for arm in arms)) for axis in axes(arms, base)}
+        colour_by, *others = sorted(values, key=lambda axis: (axis != "pos", -len(values[axis]))) or ["pos"]
+        most_of_a_colour = max(sum(a.named[colour_by] == b.named[colour_by] for b in arms) for a in arms)
+        if others and (len(lines) > MOST_LINES or most_of_a_colour > len(plots.DASHES)):
+            for value in values[axis := others[-1]]:
+                part, words = [x for x in lines if x.arm.named[axis] == value], f"{axis} {value_words(value)}"
+                yield from self._split(part, f"{title}, with {words}", [*fixed, words])
+            return
+        text = family.text if len({f.text for f in self.families if not f.baseline.task}) > 1 else ""
+        name = _slug(*["schemes" if axis == "pos" else axis for axis in (colour_by, *others)], *fixed, text)
+        reference = lines[arms.index(base)]
+        yield from _chunked(name, f"{title}, on {family.text}", lines, reference, colour_by)
+
+    def _family(self, arm: Arm) -> Family:
+        return next(family for family in self.families if arm in family.arms)
+
+    def _picture(self, kind: str, remark: str, panel: Panel, x: str) -> list[Element]:
+        lines, is_perplexity = panel.lines, kind == "perplexity"
+        if not (
+            rows := paired_rows(lines, panel.reference, "length" if is_perplexity else "item", is_perplexity)
+        ):
+            return []
+        lowest = min(row["mean"] for row in rows)
+        ceiling = 2.5 * lowest if is_perplexity else lowest + (2 if kind == "learning" else 2.5)
+        trained = (
+            None
+            if kind == "learning"
+            else min(x.arm["rope_original_context"] or x.arm["context"] for x in lines)
+        )
+        looks, y = plots.styles(lines, self.arms, panel.colour_by), "perplexity" if is_perplexity else LOSS
+        caption = f"{panel.title}. {remark}"
+        if any(row.get("mean_low") is not None for row in rows):
+            caption += f" A band is the 95% interval of the paired difference from {panel.reference.label}."
+        draw = partial(plots.curves, rows, looks, x, y, ceiling, trained, self._family(lines[0].arm).text)
         return [
-            f"{line.arm.first['summary']['train_tokens']:,}",
-            cell(line.get("loss").estimate().exp(), ",.2f"),
-            cell(line.get("bpb").estimate(), ".3f"),
-            cell(gap.estimate().exp(), ".3f") if gap else "",
+            Picture(
+                f"{kind}-{panel.name}".replace("learning-schemes", "learning"), caption, plots.as_svg(draw)
+            )
         ]
 
-    caption = "The whole validation text, at each model's own length. The last column is paired by seed."
-    return line_table(
-        caption,
-        lines,
-        ["Tokens", "Perplexity", "Bits per byte", "Perplexity relative to RoPE's"],
-        list(map(cells, lines)),
-    )
+
+def _chunked(
+    name: str, title: str, lines: list[Line], reference: Line | None = None, colour_by: str = "pos"
+) -> Iterator[Panel]:
+    """Few enough lines to tell apart, each lot beside the reference."""
+    reference = reference or lines[0]
+    rest = [line for line in lines if line != reference]
+    panels = max(1, -(-len(rest) // (MOST_LINES - 1)))
+    for number in range(panels):
+        some = [reference, *rest[number * len(rest) // panels : (number + 1) * len(rest) // panels]]
+        yield Panel(name, title, [line for line in lines if line in some], reference, colour_by)
 
 
-def _text(arms: list[Arm]) -> list[Arm]:
-    return [arm for arm in arms if not arm.task]
-
-
-def _apart(groups: list[list[Line]]) -> list[Element]:
-    return [Paragraph(NOT_COMPARED)] if len(groups) > 1 else []
-
-
-def _panels(lines: list[Line]) -> list[tuple[str, str, list[Line]]]:
-    """The models as trained; each model that was scaled; and the fine-tunes beside their parents."""
-    own = [line for line in lines if not line.variant]
-    panels = [("schemes", "Each model as it was trained", [line for line in own if not line.arm.is_tuned])]
-    for arm in dict.fromkeys(line.arm for line in lines if line.variant):
-        panels.append(("scalings", f"Scalings of {arm.label}", [line for line in lines if line.arm is arm]))
-    if tuned := [line for line in own if line.arm.is_tuned]:
-        parents = [
-            line for line in own if line not in tuned and any(line.arm is child.arm.parent for child in tuned)
-        ]
-        panels.append(("tuned", "Fine-tunes", parents + tuned))
-    return [panel for panel in panels if panel[2]]
-
-
-def _picture(
-    name: str,
-    caption: str,
-    arms: list[Arm],
-    lines: list[Line],
-    rows: list[Row],
-    x: str,
-    y: str,
-    by_length: bool = True,
-) -> list[Element]:
-    if not (rows := [row for row in rows if "mean" in row]):
-        return []
-    lowest = min(row["mean"] for row in rows)
-    ceiling = 2.5 * lowest if y != LOSS else lowest + (2.5 if by_length else 2)
-    trained = (
-        min(line.arm["rope_original_context"] or line.arm["context"] for line in lines) if by_length else None
-    )
-    draw = partial(plots.curves, rows, plots.styles(lines, arms), x, y, ceiling, trained)
-    return [Picture(name, caption, plots.as_svg(draw))]
+def _slug(*words: str) -> str:
+    return re.sub(r"[\W_]+", "-", " ".join(words).lower())[:60].strip("-")

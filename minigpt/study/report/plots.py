@@ -1,6 +1,6 @@
 """The report's plots, as SVG."""
 
-import io
+import textwrap
 from collections import Counter
 from collections.abc import Callable
 from typing import Any
@@ -9,7 +9,7 @@ import matplotlib
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator, NullLocator
 
-from minigpt.figures import COLOURS, heat_maps, legend, new_figure, plot_lines
+from minigpt.figures import COLOURS, heat_maps, legend, new_figure, plot_lines, rendered
 from minigpt.study.arms import Arm
 from minigpt.study.report.lines import Line, rows_of
 from minigpt.tables import Row
@@ -22,6 +22,7 @@ SCHEME_COLOURS = {
     "rope": BLUE,
     "alibi": GREEN,
     "t5": VERMILION,
+    "fox": SKY,
 }
 # From Paul Tol's muted palette, which is also safe for colour-blind readers.
 OTHER_COLOURS = ("#882255", "#999933", "#44AA99", "#332288", "#CC6677", "#117733", "#AA4499", "#888888")
@@ -33,40 +34,63 @@ SVG = {"svg.hashsalt": "minigpt", "svg.fonttype": "none", "text.parse_math": Fal
 
 def as_svg(draw: Callable[[], Figure]) -> str:
     with matplotlib.rc_context(SVG):  # type: ignore[arg-type]
-        image = io.StringIO()
-        draw().savefig(image, format="svg", metadata={"Date": None, "Creator": None})
-    return image.getvalue()
+        return rendered(draw(), format="svg", metadata={"Date": None, "Creator": None}).decode()
 
 
-def styles(lines: list[Line], arms: list[Arm]) -> dict[str, dict[str, Any]]:
-    """A scheme has one colour in every plot, and so has a scaling. Lines of one colour differ in dash."""
-    other_schemes = sorted({arm["pos"] for arm in arms} - SCHEME_COLOURS.keys())
+def styles(lines: list[Line], arms: list[Arm], colour_by: str) -> dict[str, dict[str, Any]]:
+    """A scheme, a scaling or an axis's value has one colour in every plot. Dashes tell the rest apart."""
+    values = [
+        v
+        for v in dict.fromkeys(arm.named[colour_by] for arm in arms)
+        if colour_by != "pos" or v not in SCHEME_COLOURS
+    ]
+    palette = OTHER_COLOURS if colour_by == "pos" else (*COLOURS, *OTHER_COLOURS)
+    others = list(
+        dict.fromkeys(s for line in lines if (s := _scaling(line)) not in (*SCALINGS, "none", "window"))
+    )
     used: Counter[str] = Counter()
     found = {}
     for line in lines:
-        pos, scaling = line.arm["pos"], line.variant.scaling if line.variant else line.arm["rope_scaling"]
-        if scaling != "none":
-            colour = (
-                SKY
-                if scaling == "window"
-                else OTHER_COLOURS[SCALINGS.index(scaling) if scaling in SCALINGS else -1]
-            )
+        value, scaling = line.arm.named[colour_by], _scaling(line)
+        if scaling in others:
+            colour = (ORANGE, GREEN, VERMILION, PINK, BLACK)[others.index(scaling) % 5]
+        elif scaling != "none" and (line.variant or colour_by in ("pos", "rope_scaling")):
+            colour = SKY if scaling == "window" else OTHER_COLOURS[SCALINGS.index(scaling)]
         else:
-            colour = SCHEME_COLOURS.get(pos) or (SKY, *OTHER_COLOURS)[other_schemes.index(pos) % 9]
+            colour = palette[values.index(value) % len(palette)] if value in values else SCHEME_COLOURS[value]
         turn = used[colour]
         used[colour] += 1
         found[line.label] = {"color": colour, "linestyle": DASHES[turn % 4], "marker": MARKERS[turn % 5]}
     return found
 
 
+def _scaling(line: Line) -> str:
+    return line.variant.scaling if line.variant else line.arm["rope_scaling"]
+
+
 def curves(
-    rows: list[Row], looks: dict[str, dict[str, Any]], x: str, y: str, ceiling: float, trained: int | None
+    rows: list[Row],
+    looks: dict[str, dict[str, Any]],
+    x: str,
+    y: str,
+    ceiling: float,
+    trained: int | None,
+    text: str,
 ) -> Figure:
-    """Means with 95% intervals. A line that passes the ceiling leaves the plot, so the rest stay readable."""
-    legend_columns = 3 if max(map(len, looks)) < 17 else 2
-    figure, [axes] = new_figure(width=6, height=3.9 + 0.25 * -(-len(looks) // legend_columns))
+    """A line that passes the ceiling leaves the plot, so the rest stay readable."""
+    parts = {name: name.split(", ") for name in looks}
+    shared = [part for part in next(iter(parts.values())) if all(part in own for own in parts.values())]
+    short = {name: ", ".join(part for part in own if part not in shared) for name, own in parts.items()}
+    if not all(short.values()) or len(set(short.values())) < len(short):
+        shared, short = [], {name: name for name in looks}
+    widest = (
+        max(len(name.encode()) + len(name) for name in short.values()) // 2
+    )  # a wide character counts twice
+    columns = 3 if widest < 17 else 2 if widest < 30 else 1
+    figure, [axes] = new_figure(width=6, height=3.9 + 0.25 * -(-len(looks) // columns) * -(-widest // 36))
     bottom, top = min(row["mean"] for row in rows), min(max(row["mean"] for row in rows), ceiling)
-    plot_lines(axes, rows, "place", "mean", looks, top)
+    rows = [row | {"label": short[row["label"]]} for row in rows]
+    plot_lines(axes, rows, "place", "mean", {short[name]: look for name, look in looks.items()}, top)
     axes.set_ylim(bottom - 0.06 * (top - bottom) - 1e-3, top + 0.06 * (top - bottom) + 1e-3)
     axes.yaxis.set_major_locator(MaxNLocator(6))
     if trained:
@@ -77,7 +101,8 @@ def curves(
         axes.xaxis.set_major_locator(MaxNLocator(5))
     axes.xaxis.set_major_formatter("{x:,.0f}")
     axes.set(xlabel=x, ylabel=y)
-    legend(figure, axes, loc="outside lower center", ncols=legend_columns, fontsize=9.5)
+    axes.set_title(textwrap.fill(", ".join(dict.fromkeys([*shared, f"on {text}"])), 56), fontsize="medium")
+    legend(figure, axes, loc="outside lower center", ncols=columns, fontsize=9.5, handlelength=3)
     return figure
 
 

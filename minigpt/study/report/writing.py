@@ -10,18 +10,34 @@ from pathlib import Path
 from minigpt.errors import UserError
 from minigpt.files import PathLike, write_atomically
 from minigpt.lock import holds, own_names, require_free
-from minigpt.study.arms import arms_of
+from minigpt.presets import Assignments, assigned, typed
+from minigpt.study.arms import DEFAULTS, arms_of
 from minigpt.study.claims import judge_claims
-from minigpt.study.records import RESULTS, Record, as_json, gather
-from minigpt.study.report import document, findings, method, perplexity
-from minigpt.study.report.document import Picture, Section, Table, Verdicts
+from minigpt.study.effects import families, require_baseline
+from minigpt.study.records import RESULTS, Record, as_json, gather, named_settings
+from minigpt.study.report import document, findings, method
+from minigpt.study.report.answer import answer
+from minigpt.study.report.document import Element, Picture, Section, Table, Verdicts
+from minigpt.study.report.outsiders import side_by_side
+from minigpt.study.report.perplexity import Perplexity
+from minigpt.training.resolve import spelt_out
 
 DEFAULT_OUT = Path("runs", "report")
 FILES = (RESULTS, "claims.json", "results.csv", "table.tex", "report.md", "report.html")
 
 
-def report(folders: PathLike | Sequence[PathLike], *, out: PathLike | None = None) -> Path:
-    """Write a report on runs, sweeps or earlier reports, and return the path of its report.html."""
+def report(
+    folders: PathLike | Sequence[PathLike], *, out: PathLike | None = None, baseline: Assignments = ()
+) -> Path:
+    """Write a report on runs, evaluations, sweeps or earlier reports, and return its report.html."""
+    return write_report(folders, out, baseline)[0]
+
+
+def write_report(
+    folders: PathLike | Sequence[PathLike], out: PathLike | None, baseline: Assignments = ()
+) -> tuple[Path, list[Element], str]:
+    """The path of report.html, what it opens with, and results.csv."""
+    asked = named_settings(spelt_out(typed(assigned(baseline, "--baseline"))))
     given = [
         Path(folder).expanduser()
         for folder in ([folders] if isinstance(folders, str | os.PathLike) else folders)
@@ -31,7 +47,9 @@ def report(folders: PathLike | Sequence[PathLike], *, out: PathLike | None = Non
     has_a_home = len(given) == 1 and (holds(given[0], "sweep") or holds(given[0], "report"))
     folder = Path(out).expanduser() if out else given[0] if has_a_home else DEFAULT_OUT
     try:
-        files = _files(gather(given))
+        record = gather(given)
+        require_baseline(asked, [DEFAULTS | run["settings"] for run in record["runs"]])
+        files, opening = _files(record | ({"baseline": asked} if asked else {}))
     except (KeyError, TypeError) as error:
         raise UserError(f"the results in {given[0]} are damaged ({error!r}). Make them again.") from error
     require_free(folder, "report", files)
@@ -42,38 +60,38 @@ def report(folders: PathLike | Sequence[PathLike], *, out: PathLike | None = Non
         write_atomically(folder / name, content)
     for name in stale - files.keys():
         (folder / name).unlink(missing_ok=True)
-    return folder / "report.html"
+    return folder / "report.html", opening, files["results.csv"]
 
 
-def _files(record: Record) -> dict[str, str]:
-    arms = arms_of(record["runs"])
-    claims = judge_claims(arms)
-    lengths, learning = perplexity.against_length(arms), perplexity.learning(arms)
+def _files(record: Record) -> tuple[dict[str, str], list[Element]]:
+    arms, models = arms_of(record["runs"]), record.get("models", [])
+    named = (part["baseline"] for part in [record, *record["sweeps"]] if "baseline" in part)
+    compared, claims = families(arms, next(named, {})), judge_claims(arms)
+    tested, perplexity = [claim for claim in claims if claim["verdict"] != "not tested"], Perplexity(compared)
+    opening = [answer(compared, perplexity.main_pictures()), side_by_side(models, arms)]
+    lengths = perplexity.against_length()
     sections = [
-        Section("Verdicts", [Verdicts(claims)]),
-        *(lengths, perplexity.by_position(arms), learning, findings.recall(arms), findings.word_order(arms)),
-        *(
-            method.dials(),
-            method.method(record, arms),
-            method.limits(record, arms),
-            method.rebuilding(record),
-        ),
+        *(*opening, lengths, Section("Verdicts", [Verdicts(tested)] if tested else [])),
+        *(perplexity.by_position(), perplexity.learning(), findings.recall(arms), findings.word_order(arms)),
+        *([method.dials(), method.method(record, arms), method.limits(record, arms)] if arms else []),
+        method.rebuilding(record),
     ]
     sections = _with_distinct_names([section for section in sections if section.elements])
     title = record["sweeps"][0]["title"] if record["sweeps"] else "A report on positional schemes"
-    tables = [element for element in (*lengths.elements, *learning.elements) if isinstance(element, Table)]
+    tables = [e for section in (*opening, lengths) for e in section.elements if isinstance(e, Table)]
     pictures = [
         element for section in sections for element in section.elements if isinstance(element, Picture)
     ]
-    return {
+    files = {
         RESULTS: as_json(record),  # first, since it marks the other files as ours
         "claims.json": json.dumps(claims, indent=1, ensure_ascii=False) + "\n",
-        "results.csv": document.as_csv(arms),
-        "table.tex": document.as_latex([*tables, document.verdict_table(claims)]),
+        "results.csv": document.as_csv(arms, models),
+        "table.tex": document.as_latex(tables + [document.verdict_table(tested)] * bool(tested)),
         "report.md": document.as_markdown(title, sections),  # and this the figures
         **{f"figures/{picture.name}.svg": picture.svg for picture in pictures},
         "report.html": document.as_html(title, sections),
     }
+    return files, [element for section in opening for element in section.elements]
 
 
 def _with_distinct_names(sections: list[Section]) -> list[Section]:

@@ -3,6 +3,7 @@
 import math
 import time
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -13,10 +14,12 @@ from minigpt.errors import UserError
 from minigpt.evaluation.plan import SAME_TARGETS, plan_request
 from minigpt.model.transformer import Transformer
 from minigpt.options import DEFAULT_PROBES, EvaluateOptions, ProbeOptions
+from minigpt.positions.scheme import SCHEMES
 from minigpt.runs.folder import read_metrics
 from minigpt.study.sweep.identity import identity
 from minigpt.study.sweep.jobs import Job, SweepState
 from minigpt.study.sweep.plan import Plan
+from minigpt.tables import duration, table
 from minigpt.training.distributed import Gradients, ProcessGroup
 from minigpt.training.loop import SAMPLED_TARGETS
 from minigpt.training.memory import micro_batch_size, refuse_if_too_big
@@ -37,16 +40,8 @@ class Estimator:
 
     def seconds(self, job: Job, s: Settings, steps_done: int = 0) -> float | None:
         """None if the model is too big to time here."""
-        if job.kind == "train":
-            validated = VALIDATION_TOKENS + (s.steps // s.eval_every * SAMPLED_TARGETS if s.eval_every else 0)
-            work = (3 * (s.steps - steps_done) * s.batch_size * s.context + validated) * _flops(s, s.context)
-        elif job.kind == "evaluate":
-            work = _evaluation_flops(job, s)
-        else:
-            length = max(plan_request(s, ProbeOptions(**job.arguments))[1])
-            work = len(job.arguments.get("probes", DEFAULT_PROBES)) * PROBED_TOKENS * _flops(s, length)
         try:
-            return START_SECONDS + work / self._speed(s)
+            return START_SECONDS + work_of(job, s, steps_done) / self._speed(s)
         except UserError:
             return None
 
@@ -57,6 +52,7 @@ class Estimator:
             rows = min(rows, max(1, TIMED_CPU_TOKENS // s.context))
         shape = replace(
             Settings(**part(s, ModelSettings)),
+            pos=s.pos if s.pos in SCHEMES else "none",  # as in a model that transformers runs
             layers=min(s.layers, TIMED_LAYERS),
             rope_theta=Settings.rope_theta,
             vocab_size=_vocabulary(s),
@@ -90,6 +86,17 @@ class Estimator:
         return min(times)
 
 
+def work_of(job: Job, s: Settings, steps_done: int = 0) -> float:
+    """In operations."""
+    if job.kind == "train":
+        validated = VALIDATION_TOKENS + (s.steps // s.eval_every * SAMPLED_TARGETS if s.eval_every else 0)
+        return (3 * (s.steps - steps_done) * s.batch_size * s.context + validated) * _flops(s, s.context)
+    if job.kind == "evaluate":
+        return _evaluation_flops(job, s)
+    length = max(plan_request(s, ProbeOptions(**job.arguments))[1])
+    return len(job.arguments.get("probes", DEFAULT_PROBES)) * PROBED_TOKENS * _flops(s, length)
+
+
 def _vocabulary(s: Settings) -> int:
     small = s.tokenizer in ("byte", "char") or s.data.startswith("task:")
     return 257 if small else s.vocab_size
@@ -115,7 +122,7 @@ def _evaluation_flops(job: Job, s: Settings) -> float:
 def preview(plan: Plan, state: SweepState, device: str, at_once: int) -> dict[str, Any]:
     estimator, left, runs = Estimator(device), state.left(), []
     alone, shared = 0.0, [0.0]
-    for run in plan.runs.values():
+    for run in [*plan.runs.values(), *plan.models]:
         jobs = [job for job in left if job.run == run.job.run]
         steps_done = len(read_metrics(run.job.folder)) if run.saved else 0
         seconds = [estimator.seconds(job, run.settings, steps_done) for job in jobs]
@@ -125,7 +132,13 @@ def preview(plan: Plan, state: SweepState, device: str, at_once: int) -> dict[st
             else:
                 shared.append(estimate or 0)
         stage = (
-            "new" if not run.saved else "cut off" if run.job in jobs else "trained" if jobs else "finished"
+            "new"
+            if not (run.saved or run.job.model)
+            else "cut off"
+            if run.job in jobs
+            else "trained"
+            if jobs
+            else "finished"
         )
         settings = identity(run.settings, contents={})
         row = {"folder": run.job.run, "state": stage, "settings": settings, "jobs_left": len(jobs)}
@@ -133,3 +146,20 @@ def preview(plan: Plan, state: SweepState, device: str, at_once: int) -> dict[st
     known = all(run["seconds_left"] is not None for run in runs)
     wait = alone + max(sum(shared) / at_once, *shared)
     return {"title": state.title, "runs": runs, "jobs": at_once, "seconds_left": wait if known else None}
+
+
+def describe_preview(plan: dict[str, Any]) -> str:
+    def about(seconds: float | None) -> str:
+        return "unknown" if seconds is None else duration(seconds)
+
+    rows = [
+        [Path(run["folder"]).name, run["state"], str(run["jobs_left"]), about(run["seconds_left"])]
+        for run in plan["runs"]
+    ]
+    wait = f"roughly {about(plan['seconds_left'])} on this machine, with --jobs {plan['jobs']}"
+    if plan["seconds_left"] is None:
+        wait = "unknown, since a model does not fit in this machine's memory"
+    return (
+        f"{plan['title']}: {len(rows)} runs in {Path(plan['folder'], 'runs')}\n\n"
+        f"{table(['Run', 'State', 'Jobs left', 'Time left'], rows)}\n\nTime left: {wait}."
+    )

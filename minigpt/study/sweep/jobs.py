@@ -21,9 +21,11 @@ from minigpt.options import PROBES
 from minigpt.positions.own_code import run_scheme_file
 from minigpt.runs.folder import Run
 from minigpt.study.sweep.identity import local_contents
+from minigpt.tables import duration
 
 RECEIPT = "receipt.json"
 INDEX = "sweep.json"
+QUIET_SECONDS = 30
 
 
 @dataclass(frozen=True)
@@ -39,6 +41,7 @@ class Job:
     contents: dict[str, str] = field(default_factory=dict)  # of its local files, when it was planned
     after: str | None = None  # the job that makes the model which it needs
     scheme_file: str | None = None
+    model: str | None = None  # an existing one, which it measures in place of a run
 
     @property
     def folder(self) -> Path:
@@ -55,6 +58,8 @@ class Job:
     def seconds(self) -> float | None:
         """How long it took. None unless it is finished, and with the weights that the run has now."""
         try:
+            if self.model:  # its folder is named after its weights
+                return read_receipt(self.folder)["seconds"] if read_json(self.folder / RESULTS) else None
             run, receipt = Run.open(Path(self.sweep, self.run)), read_receipt(self.folder)
             if self.kind == "train":
                 # A run that was copied in has no receipt, and a resumed one's covers only its last part.
@@ -66,6 +71,10 @@ class Job:
             return receipt["seconds"] if current else None
         except (OSError, ValueError, KeyError):
             return None
+
+    def share_done(self) -> float:
+        log = self.folder / "metrics.jsonl"
+        return log.read_bytes().count(b"\n") / self.arguments["steps"] if log.is_file() else 0.0
 
     def cause_of_failure(self) -> str | None:
         path = self.file("failed")
@@ -115,7 +124,9 @@ def _work(job: Job, device: str) -> None:
         for name in (RECEIPT, RESULTS, *FILES, *(f"{probe}.png" for probe in PROBES)):
             (job.folder / name).unlink(missing_ok=True)  # cut off, damaged, or of weights that are gone
         measure = getattr(minigpt, job.kind)
-        if not measure(Path(job.sweep, job.run), out=job.folder, device=device, **job.arguments)["folder"]:
+        if not measure(job.model or Path(job.sweep, job.run), out=job.folder, device=device, **job.arguments)[
+            "folder"
+        ]:
             raise UserError(f"cannot write to {job.folder}. Make room, and run the sweep again.")
     write_json(job.folder / RECEIPT, {"seconds": time.monotonic() - began, "contents": job.contents})
 
@@ -123,7 +134,12 @@ def _work(job: Job, device: str) -> None:
 class SweepState:
     """What is finished, what has failed and what is left: in memory, on stderr, and in sweep.json."""
 
-    def __init__(self, folder: Path, jobs: list[Job], title: str, command: str) -> None:
+    def __init__(
+        self, folder: Path, jobs: list[Job], title: str, command: str, baseline: dict[str, Any] | None = None
+    ) -> None:
+        self.baseline, self._work = baseline, dict[str, float]()
+        self._begun: set[str] = set()
+        self._began = self._shown = time.monotonic()
         self.folder, self.jobs, self.title, self.command = folder, jobs, title, command
         self.seconds: dict[str, float] = {}  # of the finished jobs
         self.failures: dict[str, dict[str, str | None]] = {}
@@ -139,6 +155,7 @@ class SweepState:
 
     def begin(self, job: Job) -> None:
         job.file("failed").unlink(missing_ok=True)
+        self._begun.add(job.name)
 
     def end(self, job: Job, how_it_ended: str) -> None:
         """A job is judged by its files. `how_it_ended` is the cause if it could not leave one."""
@@ -158,26 +175,50 @@ class SweepState:
                 self._fail(dependant, f"skipped, since {job.name} did not finish", None)
 
     def _show(self, job: Job, outcome: str) -> None:
-        total = str(len(self.jobs))
-        note(f"[{len(self.seconds) + len(self.failures):{len(total)}}/{total}] {job.name}: {outcome}")
+        total, over = str(len(self.jobs)), len(self.seconds) + len(self.failures)
+        note(f"[{over:{len(total)}}/{total}] {job.name}: {outcome}{self._time_left()}")
+
+    def expect(self, work: dict[str, float]) -> None:
+        """The arithmetic in each job that is left. The time left follows from the pace so far."""
+        self._work, self._began = work, time.monotonic()
+
+    def show_progress(self, running: list[Job]) -> None:
+        """Now and then, since a training may say nothing for minutes."""
+        if time.monotonic() - self._shown > QUIET_SECONDS:
+            names = ", ".join(
+                f"{job.name} ({job.share_done():.0%})" if job.kind == "train" else job.name for job in running
+            )
+            note(f"Running {names}{self._time_left()}")
+
+    def _time_left(self) -> str:
+        self._shown, work = time.monotonic(), self._work
+        begun = sum(
+            work.get(job.name, 0) * job.share_done() for job in self.left() if job.name in self._begun
+        )
+        done = begun + sum(work.get(name, 0) for name in self.seconds)
+        left = sum(work.get(job.name, 0) for job in self.left()) - begun
+        return f". About {duration((self._shown - self._began) * left / done)} left" if done and left else ""
 
     def index(self) -> dict[str, Any]:
         """Only what the sweep file asks for now, so that nothing stale reaches a report."""
         runs: dict[str, dict[str, Any]] = {}
+        models: dict[str, dict[str, Any]] = {}
         for job in self.jobs:
             if job.kind == "train":
                 runs[job.run] = {"folder": job.run, "finished": job.name in self.seconds, "results": []}
+            elif job.model:
+                results = models.setdefault(job.run, {"model": job.model, "results": []})["results"]
+                results += [f"{job.out}/results.json"] * (job.name in self.seconds)
             elif job.name in self.seconds:
                 runs[job.run]["results"].append(f"{job.out}/results.json")
         index = {"format_version": FORMAT_VERSION, "title": self.title, "command": self.command}
         index |= {"runs": list(runs.values()), "failures": list(self.failures.values())}
+        index |= {
+            key: value
+            for key, value in (("models", list(models.values())), ("baseline", self.baseline))
+            if value
+        }
         return index | {"seconds": sum(self.seconds.get(job.name, 0) for job in self.jobs)}
 
     def save(self) -> None:
         write_json(self.folder / INDEX, self.index())
-
-
-def duration(seconds: float) -> str:
-    if seconds < 100:
-        return f"{seconds:.0f} s"
-    return f"{seconds / 60:.0f} min" if seconds < 6000 else f"{seconds / 3600:.1f} h"

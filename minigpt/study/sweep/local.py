@@ -95,6 +95,7 @@ def run_locally(state: SweepState, devices: list[str]) -> None:
                             state.begin(job)
                             running[worker] = job
                             worker.start(job)
+                    state.show_progress(list(running.values()))
                     with suppress(queue.Empty):
                         worker, how = ended.get(timeout=0.2)
                         if not signals:  # Ctrl-C reaches the jobs too, and is not their failure

@@ -3,22 +3,23 @@
 import itertools
 import json
 import math
+import re
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import asdict, dataclass, fields, replace
 from functools import cache, cached_property
 from pathlib import Path
 from typing import Any, TypeVar
 
-from minigpt.config import ModelSettings, Settings, SourceSettings
+from minigpt.config import ModelSettings, Settings, SourceSettings, part
 from minigpt.data import absolute_source, prepare
 from minigpt.data.cache import digest, file_digest
 from minigpt.errors import UserError, warn
-from minigpt.evaluation.plan import plan_lengths, plan_request
+from minigpt.evaluation.plan import PROBED_LENGTHS, plan_lengths, plan_request
 from minigpt.loading import load, run_of
-from minigpt.options import MeasureOptions, ProbeOptions
+from minigpt.options import EvaluateOptions, MeasureOptions, ProbeOptions
 from minigpt.positions.own_code import code_hash
 from minigpt.positions.scalings import AUTO, Scaling
-from minigpt.positions.scheme import BUILT_IN, find_scheme
+from minigpt.positions.scheme import BUILT_IN, find_scheme, ignored_settings
 from minigpt.presets import blaming, read_config
 from minigpt.probes.probing import plan_distances
 from minigpt.runs.checkpoints import checksum
@@ -37,6 +38,7 @@ class PlannedRun:
     job: Job
     settings: Settings
     saved: Run | None  # what its folder holds already
+    asked: Settings | None = None  # which may differ in what its scheme ignores
 
 
 @dataclass(frozen=True)
@@ -47,20 +49,63 @@ class Parent:
     run: Run | None
     mark: dict[str, Any]  # what a fine-tune's config.json says of this parent and of no other
     job: str | None = None
+    vocab_size: int = 0
 
 
 class Plan:
     """Reads the sweep's folder, and never writes to it."""
 
-    def __init__(self, spec: Sweep, folder: Path, scheme_file: Path | None, tracking: dict[str, Any]) -> None:
+    def __init__(
+        self,
+        spec: Sweep,
+        folder: Path,
+        scheme_file: Path | None,
+        tracking: dict[str, Any],
+        evaluates: bool = False,
+    ) -> None:
+        """With `evaluates`, every run and model is evaluated as it was trained."""
         self.folder, self.scheme_file, self.tracking = folder, scheme_file, tracking
         self.runs: dict[str, PlannedRun] = {}
         self.jobs: dict[str, Job] = {}  # each comes after the one that it needs
         self._contents: dict[str, dict[str, str]] = {}
         self._outsiders: dict[str, Parent] = {}
+        self.asked: list[dict[str, Any]] = []  # each run's settings, those that its scheme ignores included
+        self.models = [self._existing(source) for source in dict.fromkeys(spec.models)]
         if spec.has_runs_of_its_own:
             self._add_group(spec, spec)
+        else:
+            self._follow_up(spec, self.models)
         _for_each("group", spec.group, lambda group: self._add_group(group, spec))
+        for run in [*self.runs.values(), *self.models] if evaluates else []:
+            lengths = PROBED_LENGTHS if run in self.models and not run.saved else ()  # 16× would take hours
+            options = EvaluateOptions(scalings=(run.settings.rope_scaling,), lengths=lengths)
+            self._add_measurements("evaluate", Request({}, options), [run])
+
+    def settings_of(self, job: Job) -> Settings:
+        return self._settings[job.run]
+
+    @cached_property
+    def _settings(self) -> dict[str, Settings]:
+        return {run.job.run: run.settings for run in [*self.runs.values(), *self.models]}
+
+    def _existing(self, source: str) -> PlannedRun:
+        """A model that is only measured. Its job stands for its folder here, and is never run."""
+        source = spelt_out({"init_from": source})["init_from"]
+        found = self._outsider(source)
+        words = re.sub(r"[^a-z0-9]+", "-", Path(source).name.lower()).strip("-")[:40]
+        key = digest(
+            found.mark,
+            identity(Settings(**part(found.settings, ModelSettings)), {}),
+            found.run and found.run.record["id"],
+        )
+        name = f"{words or 'model'}-{key[:8]}"
+        job = Job(name, "model", str(self.folder), f"models/{name}", f"models/{name}", {}, model=source)
+        s = (
+            found.run.settings
+            if found.run
+            else Settings(**asdict(found.settings), vocab_size=found.vocab_size)
+        )
+        return PlannedRun(job, s, found.run)
 
     def _add_group(self, group: Group, top: Sweep) -> None:
         @cache
@@ -71,7 +116,9 @@ class Plan:
         seeds = group.seeds or top.seeds or [preset(None).get("seed", 0)]
         self._require_room(group, len(seeds))
         cells = [preset(cell.get("pos")) | cell | {"seed": seed} for seed in seeds for cell in _cells(group)]
-        self._follow_up(group, [self._add_run(cell, None) for cell in cells])
+        revives = any("pos" in tune.settings | tune.grid for tune in group.fine_tune)  # what was ignored
+        runs = [self._add_run(cell, None, merges=not revives) for cell in cells]
+        self._follow_up(group, runs + (self.models if group is top else []))
 
     def _require_room(self, stage: Stage, repeats: int) -> None:
         if (runs := len(self.runs) + repeats * math.prod(map(len, stage.grid.values()))) > MOST_RUNS:
@@ -82,8 +129,9 @@ class Plan:
     def _follow_up(self, stage: Stage, runs: list[PlannedRun]) -> None:
         _for_each("evaluate", stage.evaluate, lambda asked: self._add_measurements("evaluate", asked, runs))
         _for_each("probe", stage.probe, lambda asked: self._add_measurements("probe", asked, runs))
+        ours = [run for run in runs if not run.job.model]
         _for_each(
-            "fine_tune", stage.fine_tune, lambda tune: self._add_tunes(tune, _matching(tune.where, runs))
+            "fine_tune", stage.fine_tune, lambda tune: self._add_tunes(tune, _matching(tune.where, ours))
         )
 
     def _add_tunes(self, stage: Stage, parents: list[PlannedRun]) -> None:
@@ -96,7 +144,7 @@ class Plan:
             runs.append(self._add_run(cell | {"init_from": str(job.folder), "seed": s.seed}, parent))
         self._follow_up(stage, runs)
 
-    def _add_run(self, given: dict[str, Any], parent: Parent | None) -> PlannedRun:
+    def _add_run(self, given: dict[str, Any], parent: Parent | None, merges: bool = False) -> PlannedRun:
         given = spelt_out({"wandb_group": self.folder.name} | given | self.tracking)
         if not parent and given.get("init_from"):
             parent = self._outsider(given["init_from"])
@@ -110,6 +158,9 @@ class Plan:
             contents = former if Run.exists(self.folder / "runs" / run_name(s, former, origin)) else contents
         if parent and s.layout.rope.scaling.name == "dynamic" and "rope_factor" not in given:
             s = self._as_once_tuned(s, parent.settings, lambda s: run_name(s, contents, origin))
+        self.asked.append(asdict(asked := s))
+        if merges and not parent and not Run.exists(self.folder / "runs" / run_name(s, contents, origin)):
+            s = replace(s, **{name: getattr(Settings, name) for name in ignored_settings(s.pos)})
         name = run_name(s, contents, origin)
         if name not in self.runs:
             folder, saved = find_folder(self.folder / "runs", name, lambda run: _is(run, s, contents, parent))
@@ -118,7 +169,7 @@ class Plan:
             arguments = {key: value for key, value in asdict(s).items() if key not in implied}
             job = self._add_job(folder.name, "train", place, place, arguments, parent.job if parent else None)
             self.runs[name] = PlannedRun(job, s, saved)
-        return self.runs[name]
+        return replace(self.runs[name], asked=asked)
 
     def _add_measurements(self, kind: str, asked: Request, runs: list[PlannedRun]) -> None:
         for run in _matching(asked.where, runs):
@@ -128,15 +179,24 @@ class Plan:
             if AUTO in options.scalings and s.resolved(AUTO) != own:
                 meaning[AUTO] = str(s.resolved(AUTO))  # to be measured again if a release changes it
             meaning |= self._own_code("none", [s.resolved(name) for name in options.scalings])
-            key = digest(meaning)[:8]
+            key, after = digest(meaning)[:8], None if run.job.model else run.job.name
             out = f"{run.job.run}/{'evaluations' if kind == 'evaluate' else 'probes'}/{key}"
-            self._add_job(f"{run.job.name}.{kind}-{key}", kind, run.job.run, out, arguments, run.job.name)
+            self._add_job(
+                f"{run.job.name}.{kind}-{key}", kind, run.job.run, out, arguments, after, run.job.model
+            )
 
     def _add_job(
-        self, name: str, kind: str, run: str, out: str, arguments: dict[str, Any], after: str | None
+        self,
+        name: str,
+        kind: str,
+        run: str,
+        out: str,
+        arguments: dict[str, Any],
+        after: str | None,
+        model: str | None = None,
     ) -> Job:
         contents, code = self._local_contents(arguments), str(self.scheme_file) if self.scheme_file else None
-        job = Job(name, kind, str(self.folder), run, out, arguments, contents, after, code)
+        job = Job(name, kind, str(self.folder), run, out, arguments, contents, after, code, model)
         return self.jobs.setdefault(name, job)
 
     @cached_property
@@ -156,7 +216,9 @@ class Plan:
         if source not in self._outsiders:
             model, _ = load(source)
             mark = {"crc32": checksum(model.state_dict())}
-            self._outsiders[source] = Parent(model.settings, run_of(source), mark)
+            self._outsiders[source] = Parent(
+                model.settings, run_of(source), mark, vocab_size=len(model.tokens)
+            )
         return self._outsiders[source]
 
     def _own_code(self, pos: str, scalings: list[Scaling]) -> dict[str, str]:
@@ -213,8 +275,8 @@ def _cells(stage: Stage) -> Iterator[dict[str, Any]]:
 def _matching(where: dict[str, list[Any]], runs: list[PlannedRun]) -> list[PlannedRun]:
     for name, values in where.items():
         wanted = [spelt_out({name: value})[name] for value in values]
-        present = dict.fromkeys(getattr(run.settings, name) for run in runs)
-        runs = [run for run in runs if getattr(run.settings, name) in wanted]
+        present = dict.fromkeys(getattr(run.asked or run.settings, name) for run in runs)
+        runs = [run for run in runs if getattr(run.asked or run.settings, name) in wanted]
         if not runs:
             raise UserError(
                 f"`where` matches no run: it asks for {name} = {', '.join(map(repr, values))}, "

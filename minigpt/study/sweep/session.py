@@ -1,64 +1,125 @@
 """`sweep`: from a sweep file to a folder of runs, and its report."""
 
+import io
 import os
 import shlex
+from collections.abc import Sequence
 from contextlib import nullcontext
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from minigpt.config import flag
 from minigpt.errors import note, readers_may_leave
 from minigpt.files import PathLike, shipped
 from minigpt.lock import require_free, sole_writer
 from minigpt.options import SweepOptions, takes
+from minigpt.pages import Displayed
 from minigpt.positions.own_code import run_scheme_file
-from minigpt.presets import blaming, find_toml
-from minigpt.study.report.writing import FILES, report
-from minigpt.study.sweep.estimate import preview
+from minigpt.presets import blaming, find_toml, read_toml
+from minigpt.study.effects import require_baseline
+from minigpt.study.report.document import Element, Picture, as_text
+from minigpt.study.report.writing import FILES, write_report
+from minigpt.study.sweep.estimate import describe_preview, preview, work_of
 from minigpt.study.sweep.identity import PATHS
 from minigpt.study.sweep.jobs import INDEX, SweepState
 from minigpt.study.sweep.local import run_locally, slots
 from minigpt.study.sweep.plan import Plan
 from minigpt.study.sweep.slurm import require_slurm, run_on_slurm
-from minigpt.study.sweep.spec import read_sweep
+from minigpt.study.sweep.spec import FLAGS, as_toml, read_sweep
+from minigpt.tables import listing
+from minigpt.training.resolve import spelt_out
+
+
+class Outcome(Displayed):
+    """What sweep.json holds, with `folder` and `report`. After a dry run, the runs and their times."""
+
+    opening: Sequence[Element] = ()
+    csv = ""
+
+    def summary(self) -> str:
+        return describe_preview(self) if "seconds_left" in self else as_text(list(self.opening))
+
+    def to_frame(self) -> Any:
+        """The report's results.csv: one metric of one run in each row."""
+        import pandas
+
+        return pandas.read_csv(io.StringIO(self.csv)) if self.csv else pandas.DataFrame(self["runs"])
+
+    def _images(self) -> list[bytes | str]:
+        return [element.svg for element in self.opening if isinstance(element, Picture)]
 
 
 @takes(SweepOptions)
 @readers_may_leave()
-def sweep(file_or_name: PathLike, *, options: SweepOptions) -> dict[str, Any]:
-    """Do what is left of a sweep. Returns what sweep.json holds, with `folder` and `report`."""
+def sweep(file_or_name: PathLike | dict[str, Any] | None = None, *, options: SweepOptions) -> Outcome:
+    """Do what is left of a sweep, given as a file, a shipped one's name, a dict, or by `grid` alone."""
     scheme_file, dry_run, device = options.scheme_file, options.dry_run, options.device
-    path = find_toml(file_or_name, shipped("configs") / "sweeps", kind="sweep", file_kind="sweep")
-    spec, command = read_sweep(path), ["minigpt", "sweep", os.fspath(file_or_name)]
     if scheme_file:
         run_scheme_file(Path(scheme_file))
-        command += ["--scheme-file", os.fspath(scheme_file)]
+    path = None
+    if file_or_name is not None and not isinstance(file_or_name, dict):
+        path = find_toml(file_or_name, shipped("configs") / "sweeps", kind="sweep", file_kind="sweep")
+    tables = read_toml(path) if path else file_or_name if isinstance(file_or_name, dict) else {}
+    spec = read_sweep(tables, options, path or "the sweep")
+    varied = [axis for axis, values in spec.grid.items() if len(values) > 1]
+    name = path.stem if path else "-".join(["sweep", *varied]).replace("_", "-")[:100]
+    title = spec.title or (f"A sweep over {listing(varied)}" if varied and not path else name)
     on_slurm = options.executor == "slurm" and not dry_run
     if on_slurm:
         require_slurm()
     devices = [] if on_slurm else slots(device, options.jobs)  # a login node need not have the nodes' GPUs
-    shown = Path(options.out).expanduser() if options.out else Path("runs", path.stem)
+    shown = Path(options.out).expanduser() if options.out else Path("runs", name)
     require_free(shown, "sweep", [INDEX, "config.json"])
     require_free(shown, "report", FILES)
 
     folder, code = shown.resolve(), Path(scheme_file).expanduser().resolve() if scheme_file else None
     tracking = {name: value for name, value in vars(options).items() if name.startswith("wandb") and value}
-    with blaming(path):
-        plan = Plan(spec, folder, code, tracking)
+    with blaming(path or "the sweep"):
+        plan = Plan(
+            spec, folder, code, tracking, evaluates=not spec.evaluate and bool(spec.models or not path)
+        )
+        baseline = spelt_out(spec.baseline)
+        require_baseline(baseline, plan.asked)
     with nullcontext() if dry_run else sole_writer(shown, "sweep"):
-        state = SweepState(folder, list(plan.jobs.values()), spec.title or path.stem, shlex.join(command))
+        state = SweepState(folder, list(plan.jobs.values()), title, _command(file_or_name, options), baseline)
         if dry_run:
-            return preview(plan, state, devices[0], len(devices)) | {"folder": str(shown)}
+            return Outcome(preview(plan, state, devices[0], len(devices)), folder=str(shown))
         (folder / "logs").mkdir(exist_ok=True)
         _follow_moves(plan)
         state.save()
+        state.expect({job.name: work_of(job, plan.settings_of(job)) for job in state.left()})
         left = len(state.left())
         note(f"{state.title}: {len(plan.runs)} runs, with {left} of {len(plan.jobs)} jobs to do, in {shown}")
         if left and on_slurm:
             run_on_slurm(state, spec.slurm, device)
         elif left:
             run_locally(state, devices)
-        return state.index() | {"folder": str(shown), "report": _report(state, shown)}
+        outcome = Outcome(state.index(), folder=str(shown), report=None)
+        if state.seconds:
+            _report(outcome, shown)
+        return outcome
+
+
+def _report(outcome: Outcome, folder: Path) -> None:
+    page, outcome.opening, outcome.csv = write_report([folder], folder)
+    outcome["report"] = str(page)
+
+
+def _command(source: PathLike | dict[str, Any] | None, options: SweepOptions) -> str:
+    """One that does it all again."""
+    given = {
+        name: value
+        for name in (*FLAGS, "grid", "baseline", "scheme_file")
+        if (value := getattr(options, name))
+    }
+    if isinstance(source, dict) or any(isinstance(item, dict) for item in (*options.grid, *options.baseline)):
+        code = f"import minigpt; minigpt.sweep({as_toml(source)!r}, **{as_toml(given)!r})"
+        return shlex.join(["python", "-c", code.replace(", **{}", "")])
+    words = ["minigpt", "sweep", *([] if source is None else [os.fspath(source)])]
+    for name, value in given.items():
+        words += [flag(name), *map(str, value if isinstance(value, tuple) else [value])]
+    return shlex.join(words)
 
 
 def _follow_moves(plan: Plan) -> None:
@@ -68,7 +129,3 @@ def _follow_moves(plan: Plan) -> None:
             moved = replace(run.saved.settings, **{name: getattr(run.settings, name) for name in PATHS})
             if moved != run.saved.settings:
                 run.saved.with_settings(moved)
-
-
-def _report(state: SweepState, folder: Path) -> str | None:
-    return str(report([folder], out=folder)) if state.seconds else None

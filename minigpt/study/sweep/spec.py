@@ -1,8 +1,8 @@
 """The sweep file, as typed tables. docs/sweeps.md describes it."""
 
-from dataclasses import fields
+import os
+from dataclasses import asdict, fields
 from functools import partial
-from pathlib import Path
 from typing import Annotated, Any, NamedTuple
 
 from pydantic import (
@@ -17,12 +17,13 @@ from pydantic import (
 )
 
 from minigpt.errors import UserError, unknown
-from minigpt.options import EvaluateOptions, MeasureOptions, ProbeOptions
-from minigpt.presets import read_toml, typed
+from minigpt.options import EvaluateOptions, MeasureOptions, ProbeOptions, SweepOptions
+from minigpt.presets import assigned, split_list, typed
 from minigpt.training.resolve import EXECUTION
 
+FLAGS = {"config": "preset", "seeds": "seeds", "models": "models"}
 NOT_IN_A_FILE = {
-    "seed": "Write seeds = [0, 1] above the first [table].",
+    "seed": "Write seeds = [0, 1] above the first [table], or give --seeds 0 1.",
     "seeds": "Move it above the first [table].",
     "out": "The sweep names its runs. Give the sweep's folder with --out.",
     "device": "Give it with --device.",
@@ -43,7 +44,7 @@ def _choices(table: dict[str, Any]) -> dict[str, list[Any]]:
     for key, values in table.items():
         if values == []:
             raise UserError(f"{key} is an empty list. Add a value, or leave it out.")
-        if (name := key.replace("-", "_")) in choices:
+        if (name := key.lower().replace("-", "_")) in choices:
             raise UserError(f"{name} is set twice. Keep one.")
         choices[name] = [typed({key: value})[name] for value in _listed(values)]
     return choices
@@ -107,7 +108,10 @@ class Request(NamedTuple):
 
 
 def _request(kind: type[MeasureOptions], table: Any) -> Request:
-    keys = ["where", *(field.name for field in fields(kind) if field.name not in ("out", "device"))]
+    keys = [
+        "where",
+        *(field.name for field in fields(kind) if field.name not in ("out", "device", "dry_run")),
+    ]
     given = _known(table, keys)
     if not isinstance(where := given.pop("where", {}), dict):
         raise UserError(f"where must be a table, not {where!r}.")
@@ -167,15 +171,49 @@ class Sweep(Group):
     title: str | None = None
     group: Annotated[list[Group], Listed] = []
     slurm: Slurm = Slurm()
+    baseline: Annotated[dict[str, Any], AfterValidator(_settings)] = {}
+    models: Annotated[list[Annotated[str, Field(min_length=1)]], Listed] = []
 
     @property
     def has_runs_of_its_own(self) -> bool:
+        if self.models:  # the measurements may be for them alone
+            return bool(self.settings or self.grid or self.fine_tune or (self.preset and not self.group))
         return not self.group or any(getattr(self, name) for name in Stage.model_fields)
 
 
-def read_sweep(path: Path) -> Sweep:
-    if not (tables := read_toml(path)):
-        raise UserError(f'{path} is empty. Start with the lines [grid] and pos = ["none", "rope"].')
+def as_toml(value: Any) -> Any:
+    """From Python, a list may come as a tuple, a range or an array, and a name as a path."""
+    if isinstance(value, dict):
+        return {str(key): as_toml(item) for key, item in value.items()}
+    if isinstance(value, list | tuple | range):
+        return list(map(as_toml, value))
+    return (
+        os.fspath(value)
+        if isinstance(value, os.PathLike)
+        else value.tolist()
+        if hasattr(value, "tolist")
+        else value
+    )
+
+
+def read_sweep(tables: dict[str, Any], flags: SweepOptions, path: object) -> Sweep:
+    """The flags are laid over the file's tables. `path` is named in errors."""
+    tables, given = as_toml(tables), as_toml(asdict(flags))
+    tables |= {key: given[flag] for flag, key in FLAGS.items() if given.get(flag)}
+    grid = {
+        k: split_list(v) if isinstance(v, str) else v for k, v in assigned(given["grid"], "--grid").items()
+    }
+    if isinstance(settings := tables.get("settings"), dict):
+        tables["settings"] = {
+            key: value for key, value in settings.items() if key.replace("-", "_") not in grid
+        }
+    for key, more in (("grid", grid), ("baseline", assigned(given["baseline"], "--baseline"))):
+        if more and isinstance(own := tables.get(key, {}), dict):
+            tables[key] = {name.replace("-", "_"): value for name, value in own.items()} | more
+    if not tables:
+        raise UserError(
+            f'{path} is empty. Give --grid pos=none,rope, or a file with [grid] and pos = ["none", "rope"].'
+        )
     try:
         return Sweep.model_validate(tables)
     except ValidationError as error:

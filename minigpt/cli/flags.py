@@ -1,0 +1,66 @@
+"""From the words of a command line, as people and wandb agents type them, to a command's flags."""
+
+import re
+from dataclasses import replace
+from typing import Any, TypeVar, get_origin, get_type_hints
+
+import tyro
+
+from minigpt.errors import UserError
+from minigpt.presets import split_list, typed
+
+Parsed = TypeVar("Parsed")
+WHOLE = ("text", "grid", "baseline", "models")  # lists whose items may hold commas
+POSITIONAL = ("model", "more_models", "folders", "names", "file_or_name")
+THOUSANDS = re.compile(r"\d{1,3}(,\d{3})+")
+
+
+def parse_flags(
+    kind: type[Parsed], argv: list[str], program: str, runs_code: bool = True
+) -> tuple[Parsed, set[str]]:
+    """The flags, and the names of those that were typed. tyro gets the rest: help, typos and positionals."""
+    types = {name: hint for name, hint in get_type_hints(kind).items() if name not in POSITIONAL}
+    given: dict[str, Any] = {}
+    words, rest = list(argv), []
+    while words and words[0] != "--":
+        word = words.pop(0)
+        head, has_value, value = word.partition("=")
+        name = head[2:].lower().replace("-", "_") if head.startswith("--") else ""
+        if name.startswith("no_") and types.get(name[3:]) is bool and not has_value:
+            given[name[3:]] = False
+        elif name not in types:
+            rest.append(word)
+        elif types[name] is bool:
+            is_spelt_out = not has_value and words and words[0].lower() in ("true", "false")
+            given[name] = value if has_value else words.pop(0) if is_spelt_out else True
+        elif get_origin(types[name]) is tuple:
+            items = [value] if has_value else []
+            while words and not _is_flag(words[0]):
+                items.append(words.pop(0))
+            given[name] = [*given.get(name, []), *(part for item in items for part in _split(name, item))]
+        elif has_value or (words and not _is_flag(words[0])):
+            given[name] = value if has_value else words.pop(0)
+        else:
+            raise UserError(f"{head} needs a value. If that starts with a hyphen, write {head}=VALUE.")
+    parsed = tyro.cli(kind, args=rest + words, prog=program, config=(tyro.conf.DisallowNone,))
+    if runs_code and given.get("scheme_file") not in (
+        None,
+        "None",
+    ):  # first, since it brings names of its own
+        from minigpt.positions.own_code import run_scheme_file
+
+        run_scheme_file(given["scheme_file"])
+    return replace(parsed, **typed(given, kind)), set(given)  # type: ignore[type-var]
+
+
+def _is_flag(word: str) -> bool:
+    return bool(re.fullmatch(r"(?s)--?[A-Za-z][\w-]*(=.*)?|--", word))
+
+
+def _split(name: str, item: str) -> list[str]:
+    """512,1024 and 64,128 are lists. 1,000 and 32,768 are numbers, which are refused later."""
+    if THOUSANDS.fullmatch(item):
+        number = int(item.replace(",", ""))
+        if ",0" in item or item[1] == "," or number.bit_count() == 1:
+            return [item]
+    return [item] if name in WHOLE else split_list(item.removeprefix("[").removesuffix("]").replace("'", ""))

@@ -1,0 +1,1 @@
+"""`inspect`: one page on what a model does with some texts."""

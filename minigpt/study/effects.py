@@ -1,0 +1,180 @@
+"""What each setting that varies among the runs does, paired by seed against a baseline."""
+
+import math
+import statistics
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, NamedTuple
+
+from minigpt.errors import UserError
+from minigpt.study.arms import DEFAULTS, Arm, value_words
+from minigpt.study.observations import Basis
+from minigpt.study.statistics import BySeed, Estimate, Incomparable
+
+# Settings that may change along with an axis, by a default or by a preset's [scheme.NAME] table.
+FOLLOWERS = {
+    "pos": ("pos_scale", "pos_lr", "nope_every", *(name for name in DEFAULTS if name.startswith("rope_"))),
+    "rope_scaling": ("rope_factor", "rope_original_context"),
+    "context": ("rope_factor", "rope_original_context"),
+    "optimizer": ("lr",),
+    "tokenizer": ("vocab_size",),
+}
+ANY = Basis("", "")
+
+
+class Metric(NamedTuple):
+    name: str
+    where: str
+    of: Callable[[Arm], BySeed]  # lower is better
+    is_ratio: bool = True  # `of` is a logarithm
+
+
+class Effect(NamedTuple):
+    axis: str
+    metric: Metric
+    baseline: Any
+    changes: dict[Any, Estimate]  # each other value's, from the baseline's
+    best: Any
+    tied: list[Any]  # those that the data cannot tell from the best
+    depends: bool  # a value is clearly better under some other settings, and clearly worse under others
+
+
+@dataclass(frozen=True)
+class Family:
+    """Arms that can be compared: those validated on one text, and all fine-tunes or none."""
+
+    text: str
+    arms: list[Arm]
+    baseline: Arm
+
+    @property
+    def title(self) -> str:
+        return f"{self.text}, fine-tunes" if self.baseline.is_tuned else self.text
+
+    def effects(self) -> list[Effect]:
+        found = (
+            self._effect(axis, groups, metric)
+            for axis, groups in axes(self.arms, self.baseline).items()
+            for metric in self._metrics(axis)
+        )
+        return [effect for effect in found if effect]
+
+    def _metrics(self, axis: str) -> list[Metric]:
+        if self.baseline.task:
+            return [
+                Metric("accuracy", "", lambda arm: arm.get("validation", "accuracy").map(lambda x: -x), False)
+            ]
+        if axis in ("tokenizer", "vocab_size") or (axis == "data" and self.baseline.named["val_data"]):
+            return [Metric("bits per byte", "", _log_bpb)]
+        metrics = [Metric("perplexity", "", lambda arm: arm.get("validation", "loss"))]
+        scored = [
+            o.length
+            for arm in self.arms
+            for _, o in arm.observed
+            if o.source == "evaluate" and o.metric == "loss"
+        ]
+        if (longest := max(filter(None, scored), default=0)) > self.baseline["context"]:
+            metrics.append(Metric("perplexity", f"at {longest:,} tokens", partial(loss_at, length=longest)))
+        return metrics
+
+    def _effect(self, axis: str, groups: list[dict[Any, Arm]], metric: Metric) -> Effect | None:
+        def pairs(value: Any, other: Any) -> list[BySeed]:
+            found = (
+                difference(metric.of(g[value]), metric.of(g[other]))
+                for g in groups
+                if {value, other} <= g.keys()
+            )
+            return list(filter(None, found))
+
+        values = list(dict.fromkeys(v for group in groups for v, arm in group.items() if metric.of(arm)))
+        if not values:
+            return None
+        base = self.baseline.named[axis] if self.baseline.named[axis] in values else values[0]
+        changes = {v: _averaged(found) for v in values if v != base and (found := pairs(v, base))}
+        if not changes:
+            return None
+        best = min([base, *changes], key=lambda v: changes[v].mean if v in changes else 0)
+        tied = [
+            v
+            for v in [base, *changes]
+            if v != best and not ((found := pairs(best, v)) and _sign(_averaged(found)) < 0)
+        ]
+        depends = any({-1, 1} <= {_sign(pair.estimate()) for pair in pairs(v, base)} for v in changes)
+        return Effect(axis, metric, base, changes, best, tied, depends)
+
+
+def families(arms: list[Arm], asked: dict[str, Any]) -> list[Family]:
+    """`asked` holds the settings of the baseline that the user named, if any."""
+    groups: dict[tuple[str, bool], list[Arm]] = {}
+    for arm in arms:
+        groups.setdefault((arm.text, arm.is_tuned), []).append(arm)
+    return [Family(text, group, nearest(group, asked)) for (text, _), group in groups.items()]
+
+
+def require_baseline(asked: dict[str, Any], runs: list[dict[str, Any]]) -> None:
+    for name, value in asked.items():
+        if value not in (present := list(dict.fromkeys(run[name] for run in runs))):
+            raise UserError(
+                f"the baseline matches no run: it has {name} = {value_words(value)}, "
+                f"and the runs have {', '.join(map(value_words, present))}."
+            )
+
+
+def nearest(arms: list[Arm], wanted: dict[str, Any]) -> Arm:
+    """To these settings, and then to the defaults. Among equals, the first. Never chosen by its result."""
+
+    def matches(arm: Arm, settings: dict[str, Any]) -> int:
+        return sum(arm.named.get(name) == value for name, value in settings.items())
+
+    return max(
+        arms, key=lambda arm: (matches(arm, wanted), arm["pos"] == DEFAULTS["pos"], matches(arm, DEFAULTS))
+    )
+
+
+def axes(arms: list[Arm], baseline: Arm) -> dict[str, list[dict[Any, Arm]]]:
+    """For each setting that some arms differ in alone, the groups of such arms, each by its value."""
+    found = {}
+    for axis in [name for name in baseline.named if len({arm.named[name] for arm in arms}) > 1]:
+        groups: dict[object, dict[Any, list[Arm]]] = {}
+        for arm in arms:
+            rest = [v for name, v in arm.named.items() if name not in (axis, *FOLLOWERS.get(axis, ()))]
+            groups.setdefault((arm.parent, *rest), {}).setdefault(arm.named[axis], []).append(arm)
+        if varied := [group for group in groups.values() if len(group) > 1]:
+            found[axis] = [
+                {v: nearest(alike, baseline.named) for v, alike in group.items()} for group in varied
+            ]
+    return found
+
+
+def loss_at(arm: Arm, length: int) -> BySeed:
+    """Under same-targets alone: elsewhere a longer window gains merely by having fewer early targets."""
+    found = arm.get("evaluate", "loss", length=length).values
+    return BySeed({key: value for key, value in found.items() if key[0].protocol == "same-targets"})
+
+
+def difference(one: BySeed, other: BySeed) -> BySeed:
+    try:
+        return one - other
+    except Incomparable:
+        return BySeed({})
+
+
+def _log_bpb(arm: Arm) -> BySeed:
+    found = arm.get("validation", "bpb").values
+    return BySeed({(ANY, seed): math.log(value) for (_, seed), value in found.items() if value > 0})
+
+
+def _averaged(differences: list[BySeed]) -> Estimate:
+    """Over the other settings first. Runs of one seed share their batches, so only seeds are independent."""
+    by_seed: dict[int, list[float]] = {}
+    for found in differences:
+        for (basis, seed), value in found.values.items():
+            if basis == found.basis():
+                by_seed.setdefault(seed, []).append(value)
+    return BySeed({(ANY, seed): statistics.fmean(values) for seed, values in by_seed.items()}).estimate()
+
+
+def _sign(estimate: Estimate) -> int:
+    """0 unless the whole interval lies on one side of zero."""
+    return 0 if estimate.low is None or estimate.high is None else (estimate.low > 0) - (estimate.high < 0)

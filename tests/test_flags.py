@@ -1,0 +1,89 @@
+"""Flags as people and wandb agents type them."""
+
+import json
+
+import pytest
+from support import as_flags
+
+import minigpt
+from minigpt.cli import main
+from minigpt.cli.commands import EvaluateFlags, InspectFlags, TrainFlags, parse
+
+
+@pytest.mark.parametrize(
+    ("words", "name", "value"),
+    [
+        ("--qk_norm=False", "qk_norm", False),
+        ("--qk-norm false --steps 3", "qk_norm", False),
+        ("--tie_embeddings=True", "tie_embeddings", True),
+        ("--no_qk_norm", "qk_norm", False),
+        ("--steps 1e3", "steps", 1000),
+        ("--STEPS=2.5E2", "steps", 250),
+        ("--kv_heads=None", "kv_heads", None),
+        ("--val_data=None", "val_data", None),
+        ("--pos RoPE", "pos", "rope"),
+        ("--pos NoPE", "pos", "none"),
+        ("--pos=None", "pos", "none"),
+        ("--optimizer AdamW", "optimizer", "adamw"),
+        ("--lr -1e-3", "lr", -0.001),
+    ],
+)
+def test_a_setting(words, name, value):
+    assert getattr(parse(TrainFlags, "train", words.split()), name) == value
+
+
+@pytest.mark.parametrize(
+    ("words", "name", "value"),
+    [
+        ("--lengths 512,1024", "lengths", ("512", "1024")),
+        ("--lengths 64,128 4x", "lengths", ("64", "128", "4x")),
+        ("--lengths 1x --json --lengths=2x", "lengths", ("1x", "2x")),
+        ("--lengths 32,768", "lengths", ("32,768",)),
+        ("--factor=[2,4]", "factor", (2, 4)),
+        ("--scalings ntk,yarn:beta_fast=8,beta_slow=2", "scalings", ("ntk", "yarn:beta_fast=8,beta_slow=2")),
+    ],
+)
+def test_a_list(words, name, value):
+    assert getattr(parse(EvaluateFlags, "evaluate", ["run", *words.split()]), name) == value
+
+
+def test_texts_stay_whole():
+    texts = ("a, b", "[1,2]", "None", "- a list", "-5 degrees")
+    assert parse(InspectFlags, "inspect", ["run", "--text", *texts, "--text=--x"]).text == (*texts, "--x")
+
+
+@pytest.mark.parametrize(
+    "words", ["--steps 1.5", "--steps 1e-3", "--qk_norm=maybe", "--layers=None", "--steps"]
+)
+def test_what_has_no_meaning_is_refused(words, capsys):
+    assert main(["train", *words.split()]) == 2
+    assert words[2:6].replace("_", "-") in capsys.readouterr().err
+
+
+def test_none_overrides_a_config_and_an_ignored_flag_is_named(tiny, tmp_path, capsys):
+    (tmp_path / "mine.toml").write_text("kv_heads = 1")
+    flags = [
+        "--config",
+        str(tmp_path / "mine.toml"),
+        "--kv_heads=None",
+        "--pos",
+        "ALiBi",
+        "--rope-theta",
+        "50",
+    ]
+    assert main(["Train", *as_flags(tiny), *flags, "--out", str(tmp_path / "run")]) == 0
+    assert json.loads((tmp_path / "run" / "config.json").read_text())["settings"]["kv_heads"] is None
+    assert "--rope-theta changes nothing" in capsys.readouterr().err
+
+
+def test_scalings_and_probes_in_any_case(rope_run):
+    found = minigpt.evaluate(rope_run, lengths="2X", scalings=["YaRN+LogN", "Auto"], protocol="Chunks")
+    assert [row["scaling"] for row in found["rows"]] == ["yarn+logn", "auto"]
+
+
+def test_a_users_own_nope_is_never_taken_for_ours(tiny, tmp_path):
+    minigpt.register_scheme("NoPE", type("Own", (minigpt.Scheme,), {}))
+    run = minigpt.train(**tiny, pos="NoPE", out=tmp_path / "run")
+    del minigpt.positions.scheme.SCHEMES["NoPE"]
+    with pytest.raises(minigpt.UserError, match="--scheme-file"):
+        minigpt.load(run.folder)

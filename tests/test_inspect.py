@@ -1,0 +1,101 @@
+import re
+
+import pytest
+import torch
+import torch.nn.functional as F
+from support import CHROMIUM
+
+import minigpt
+from minigpt.cli import main
+
+TEXTS = ["The dog bit.", "犬が人を噛んだ", "</script><img src=x onerror=alert(1)>\x1b[31m\n"]
+
+
+@pytest.fixture(scope="module")
+def found(rope_run, tmp_path_factory):
+    return minigpt.inspect(rope_run, text=TEXTS, out=tmp_path_factory.mktemp("page"))
+
+
+def test_losses_equal_a_direct_computation_and_characters_stay_whole(found, rope_run):
+    for scaling, name in (("none", "unscaled"), ("yarn", "yarn")):
+        model, tokenizer = minigpt.load(rope_run, scaling)
+        ids = torch.tensor([tokenizer.start_id, *tokenizer.encode(TEXTS[1])])
+        losses = F.cross_entropy(model(ids[None])[0, :-1], ids[1:], reduction="none")
+        pieces = found["texts"][1]["pieces"]
+        assert [piece["text"] for piece in pieces] == list(TEXTS[1])
+        assert [p["loss"][name] for p in pieces] == pytest.approx(
+            losses.view(-1, 3).sum(1).tolist(), rel=1e-4
+        )
+        assert found["texts"][1]["nats"][name] == pytest.approx(losses.sum().item(), rel=1e-5)
+
+
+def test_the_terminal_gets_the_losses_and_no_escape_code(rope_run, capsys):
+    assert main(["inspect", str(rope_run), "--text", "The dog", "hTe gdo", TEXTS[2]]) == 0
+    printed = capsys.readouterr().out
+    assert printed.startswith("The model finds “The dog” likelier than “hTe gdo”")
+    assert "\x1b" not in printed and "inspect.html" in printed
+
+
+@pytest.mark.parametrize(
+    ("scheme", "shown"),
+    [
+        ("none", []),
+        ("sinusoidal", ["vector", "similarity"]),
+        ("t5", ["bias"]),
+        ("fox", []),
+        ("rope", ["pair's angle"]),
+    ],
+)
+def test_each_scheme_shows_its_own_positions(scheme, shown, tiny, tmp_path):
+    run = minigpt.train(**tiny | {"steps": 1}, pos=scheme, out=tmp_path / "run")
+    page = minigpt.inspect(minigpt.load(run), "The dog", scalings="none").page
+    captions = re.findall("<figcaption>(.*)</figcaption>", page.replace("&#39;", "'"))
+    assert all(word in caption for word, caption in zip([*shown, "score"], captions, strict=True))
+
+
+def test_bad_requests_lose_nothing(learned_run, tmp_path, capsys):
+    (tmp_path / "inspect.html").write_text("Mine")
+    for flags, remedy in (
+        (["--text", "a", "--out", str(tmp_path)], "would be replaced"),
+        (["--text", "a" * 16], "positions end at 16"),
+        (["--text", ""], "none empty"),
+        (["--text", "a", "--length", "2x"], "positions end at 16"),
+        (["--text", "a", "--scalings", "yarn"], "needs RoPE"),
+    ):
+        assert main(["inspect", str(learned_run), *flags]) == 2
+        assert remedy in capsys.readouterr().err
+    assert (tmp_path / "inspect.html").read_text() == "Mine"
+
+
+@pytest.mark.skipif(not CHROMIUM, reason="needs Chromium on the PATH, or in $CHROMIUM")
+@pytest.mark.parametrize("width", [360, 1280])
+@torch.no_grad()
+def test_the_page_fits_and_its_controls_choose_the_map(width, found, rope_run):
+    from playwright.sync_api import sync_playwright
+
+    model, tokenizer = minigpt.load(rope_run, "yarn")
+    ids = torch.tensor([[tokenizer.start_id, *tokenizer.encode(TEXTS[1])]])
+    rotation, block = model.plan(torch.arange(22), 22)[0], model.blocks[1]
+    q, k, _ = block.attention.project(
+        block.attention_norm(model.blocks[0](model.token_vectors(ids), rotation, None))
+    )
+    weights = (rotation(k)[0, :, 1] @ rotation(q)[0, -1, 1] / 8**0.5).softmax(dim=0)
+    key = int(weights.argmax())
+
+    with sync_playwright() as playwright:
+        browser = playwright.chromium.launch(executable_path=CHROMIUM)
+        page, trouble = browser.new_page(viewport={"width": width, "height": 800}, offline=True), []
+        page.on("pageerror", trouble.append)
+        page.on("dialog", lambda dialog: trouble.append(dialog.dismiss()))
+        page.goto(f"file://{found['page']}")
+        assert page.evaluate("document.documentElement.scrollWidth") <= width
+        for control, index in (("text", 1), ("layer", 1), ("head", 2), ("scaling", 1)):
+            page.select_option(f"#{control}", index=index)
+        assert f"{found['texts'][1]['nats']['yarn']:.2f} nats" in page.inner_text("#texts")
+        assert page.locator("figure:visible").count() == 2
+        scale, cell = page.locator("#map").bounding_box()["width"] / 1216, (1216 - 230) / 22
+        page.click("#map", position={"x": scale * (230 + (key + 0.5) * cell), "y": scale * 21.5 * cell})
+        reading = page.inner_text("#reading")
+    assert reading.startswith("“だ 3/3” at 21") and reading.endswith(f"at {key}.")
+    assert float(re.search(r"([\d.]+)%", reading)[1]) == pytest.approx(100 * float(weights[key]), rel=0.07)
+    assert trouble == []

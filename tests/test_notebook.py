@@ -1,0 +1,47 @@
+import json
+
+import nbformat
+import pytest
+import torch
+from nbclient import NotebookClient
+from support import ROOT
+
+import minigpt
+
+
+def test_the_tutorial_runs_and_shows_its_results(tiny, tmp_path):
+    (tmp_path / "tiny.toml").write_text("\n".join(f"{k} = {json.dumps(v)}" for k, v in tiny.items()))
+    notebook = nbformat.read(ROOT / "docs" / "tutorial.ipynb", 4)
+    cells = [cell for cell in notebook.cells if cell.cell_type == "code"]
+    cells[0].source += '\npreset, steps = "tiny.toml", 3'
+    NotebookClient(notebook, resources={"metadata": {"path": str(tmp_path)}}).execute()
+    schemes, scaled, frame, probed, inspected, ablation = (c.outputs[-1].data["text/html"] for c in cells[1:])
+    assert all("<img" in shown for shown in (schemes, scaled, probed, ablation))
+    assert (
+        "sinusoidal" in schemes and "<table" in frame and "<iframe" in inspected and "rope_theta:" in ablation
+    )
+
+
+def test_a_loaded_model_and_plain_strings_give_what_a_folder_and_a_file_do(rope_run, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "text.txt").write_text(text := "The dog bit the räv. " * 5, "utf-8")
+    asked = {"lengths": ["1x", "4x"], "scalings": "yarn"}
+    expected = minigpt.evaluate(rope_run, data="text.txt", out="out", **asked)
+    model, tokenizer = minigpt.load(rope_run)
+    for given in (model, (model, tokenizer)):
+        found = minigpt.evaluate(given, text=text, **asked)
+        assert found["rows"] == expected["rows"]
+        assert (found["folder"], found["run_id"]) == (None, None)
+    assert json.loads(json.dumps(found)) == found and isinstance(found, dict)
+    assert list(found.to_frame()["ppl"]) == [row["ppl"] for row in found["rows"]]
+
+    with torch.no_grad():
+        model.head.zero_()
+    assert minigpt.evaluate(model, lengths="1x")["rows"][0]["ppl"] == pytest.approx(tokenizer.vocab_size)
+
+
+def test_pairs_can_be_a_list(rope_run):
+    found = minigpt.probe(minigpt.load(rope_run), probes="pairs", pairs=[("The dog", "hTe gdo")])
+    assert list(found.to_frame()["accuracy"]) == [1]
+    with pytest.raises(minigpt.UserError, match="a list such as"):
+        minigpt.probe(rope_run, probes="pairs", pairs=["The dog", "hTe gdo"])
