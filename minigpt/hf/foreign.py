@@ -175,7 +175,8 @@ class Foreign(nn.Module):
                 rotated = int(shape["head_dim"] * rope.pop("partial_rotary_factor", 1))
                 known = RopeConfig(rope_parameters=rope, max_position_embeddings=shape["context"])
                 if rope.get("rope_type") != "proportional":
-                    return ModelSettings(**shape | {"head_dim": rotated} | read_rope(known, rotated))
+                    rotating: dict[str, Any] = shape | {"head_dim": rotated} | read_rope(known, rotated)
+                    return ModelSettings(**rotating)
         return ModelSettings(
             pos="learned" if self.position_table is not None else f"{c.model_type}'s own", **shape
         )

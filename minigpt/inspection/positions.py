@@ -30,7 +30,9 @@ def attention_rows(model: Any, ids: list[int], queries: list[int]) -> Iterator[T
         yield torch.cat([torch.nn.functional.pad(row, (0, len(ids) - row.shape[-1])) for row in rows], dim=1)
 
 
-def position_figures(scaled: dict[str, Transformer], token: int, longest: int) -> list[dict[str, Any]]:
+def position_figures(
+    scaled: dict[str, Transformer], token: int, longest: int, title: str
+) -> list[dict[str, Any]]:
     """Each with its `caption`, its `png`, and the number of the `scaling` that it shows."""
     found = []
     for number, (name, model) in enumerate(scaled.items()):
@@ -41,7 +43,9 @@ def position_figures(scaled: dict[str, Transformer], token: int, longest: int) -
             *_plan(model, length),
             *_scores(model, token, length),
         ):
-            found.append({"caption": caption, "png": as_png(figure, name), "scaling": number})
+            found.append(
+                {"caption": caption, "png": as_png(figure, f"{title[-40:]}: {name}"), "scaling": number}
+            )
     return found
 
 

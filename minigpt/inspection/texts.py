@@ -98,12 +98,13 @@ def inspect(model: Model, *texts: str | list[str], options: InspectOptions) -> I
     own = home_of(loaded.source, run) / "inspections" / name if is_path(model) else None
     path = _free_page(Path(options.out).expanduser() if options.out else own)
 
+    title = "/".join(Path(loaded.source).parts[-2:])  # a page is for sharing, so it holds no whole path
     maps = len(scaled) * len(sequences) * loaded.settings.layers * loaded.settings.heads
     side = min(WIDEST, max(NARROWEST, math.isqrt(2 * CELLS // maps)))
     with torch.inference_mode(), seeded(loaded.tokens.device):
         found = [_losses(scaled, tokenizer, ids) for ids in sequences]
         looks = [_maps(scaled, tokenizer, ids, side) for ids in sequences]
-        figures = position_figures(scaled, sequences[0][1], max(map(len, sequences)))
+        figures = position_figures(scaled, sequences[0][1], max(map(len, sequences)), title)
     for number, text in enumerate(found):
         text["is_held_out"] = number >= len(strings)
     s = loaded.settings
@@ -114,7 +115,6 @@ def inspect(model: Model, *texts: str | list[str], options: InspectOptions) -> I
         "conclusion": _conclusion(found[: len(strings)], next(iter(scaled))),
         "page": path and str(path),
     }
-    title = "/".join(Path(loaded.source).parts[-2:])  # a page is for sharing, so it holds no whole path
     shown = {
         "scalings": list(scaled),
         "texts": found,

@@ -11,6 +11,7 @@ from minigpt.errors import UserError
 from minigpt.study.arms import DEFAULTS, Arm, value_words
 from minigpt.study.observations import Basis
 from minigpt.study.statistics import BySeed, Estimate, Incomparable
+from minigpt.tables import listing
 
 # Settings that may change along with an axis, by a default or by a preset's [scheme.NAME] table.
 FOLLOWERS = {
@@ -59,6 +60,17 @@ class Family:
             for metric in self._metrics(axis)
         )
         return [effect for effect in found if effect]
+
+    def scope(self, axis: str) -> str:
+        """Where this axis was varied, if that was under only some values of another."""
+        found, limits = axes(self.arms, self.baseline), []
+        arms = [arm for group in found[axis] for arm in group.values()]
+        for other in found:
+            values = list(dict.fromkeys(arm.named[other] for arm in arms))
+            is_own = other in (axis, *FOLLOWERS.get(axis, ())) or axis in FOLLOWERS.get(other, ())
+            if not is_own and len(values) < len({v for group in found[other] for v in group}):
+                limits.append(f"{other} {' or '.join(map(value_words, values))}")
+        return f"with {listing(limits)}" if limits else ""
 
     def _metrics(self, axis: str) -> list[Metric]:
         if self.baseline.task:

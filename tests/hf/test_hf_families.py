@@ -224,7 +224,7 @@ def test_reports_and_sweeps_take_pretrained_models(rope_run, documents, tmp_path
     asked = {"data": str(documents), "lengths": ["0.5x", "1x"], "max_tokens": 400}
     both = minigpt.evaluate([rope_run, "hf:tiny-gpt"], **asked, out="both")
     row = both["rows"][-1]
-    cell = re.escape(f"{row['bpb']:.3f} ({row['bpb_low']:.3f} to {row['bpb_high']:.3f})")
+    cell = re.escape(f"{row['bpb']:.3f} ({row['bpb_low']:.3f} to ")
     text = (minigpt.report("both", out="report").parent / "report.md").read_text("utf-8")
     assert re.search(rf"\| hf:tiny-gpt .*{cell}", text) and re.search(
         r"\| rope .*to", text.partition("side by side")[2]

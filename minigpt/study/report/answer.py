@@ -13,10 +13,11 @@ def answer(families: list[Family], pictures: list[Element]) -> Section:
         return Section("The answer")
     elements: list[Element] = [Paragraph(_what_varied(families))]
     effects = {family.title: family.effects() for family in families}
-    for title, found in effects.items():
-        for axis in dict.fromkeys(effect.axis for effect in found):
-            text = " ".join(sentence(effect) for effect in found if effect.axis == axis)
-            elements.append(Paragraph(text, lead=f"{axis}, on {title}:" if len(families) > 1 else f"{axis}:"))
+    for family in families:
+        for axis in dict.fromkeys(effect.axis for effect in effects[family.title]):
+            text = " ".join(sentence(effect) for effect in effects[family.title] if effect.axis == axis)
+            lead = [axis, f"on {family.title}" * (len(families) > 1), family.scope(axis)]
+            elements.append(Paragraph(text, lead=", ".join(filter(None, lead)) + ":"))
     if len(texts := {f.text: f.baseline for f in reversed(families) if not f.baseline.task}) > 1:
         values = [
             f"{_mean(arm.get('validation', 'bpb'), '.3f')} on {text}" for text, arm in reversed(texts.items())
@@ -63,22 +64,16 @@ def sentence(e: Effect) -> str:
         verdict = f"{best} is ahead, but with one seed the data cannot tell"
     elif e.tied:
         verdict = f"the data cannot tell {best} from {listing(list(map(value_words, e.tied)))}"
-        verdict += (
-            f", and {'the others are' if len(e.changes) > len(e.tied) + 1 else 'the other is'} worse"
-            * (len(e.changes) > len(e.tied))
-        )
+        if worse := len(e.changes) - len(e.tied):
+            verdict += ", and the other is worse" if worse == 1 else ", and the others are worse"
     else:
         verdict = f"{best} wins"
-    size = (
-        change(found.exp().mean)
-        if e.metric.is_ratio
-        else f"{100 * abs(found.mean):.1f} points {'higher' if found.mean < 0 else 'lower'}"
-    )
+    points = f"{100 * abs(found.mean):.1f} points {'higher' if found.mean < 0 else 'lower'}"
+    size = change(found.exp().mean) if e.metric.is_ratio else points
     interval = "" if found.low is None else f" ({_signed(found, e).partition('(')[2]}"
-    return (
-        f"{where}{verdict}. With {value_words(value)}, {e.metric.name} is {size} than with "
-        f"{value_words(e.baseline)}{interval}.{' Which is better depends on the other settings.' * e.depends}"
-    )
+    one, other = ("it " * isinstance(v, bool | None) + value_words(v) for v in (value, e.baseline))
+    caution = " Which is better depends on the other settings." * e.depends
+    return f"{where}{verdict}. With {one}, {e.metric.name} is {size} than with {other}{interval}.{caution}"
 
 
 def _signed(found: Estimate, e: Effect) -> str:

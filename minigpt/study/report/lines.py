@@ -91,8 +91,12 @@ def ratio_rows(lines: list[Line]) -> list[Row]:
     for line in lines:
         at_home = line._replace(variant=None).get("loss", length=line.arm["context"])
         for length in line.seen("length"):
-            if (rise := line.get("loss", length=length) - at_home) and length != line.arm["context"]:
-                rows.append({"label": line.label, "place": length} | rise.estimate().exp().row())
+            if rise := line.get("loss", length=length) - at_home:
+                is_itself = not any(rise.values.values())
+                rows.append(
+                    {"label": line.label, "place": length}
+                    | ({"mean": 1} if is_itself else rise.estimate().exp().row())
+                )
     return rows
 
 

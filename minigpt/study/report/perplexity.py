@@ -1,6 +1,7 @@
 """The plots and tables of perplexity: against length, by position, and along training."""
 
 import re
+from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import partial
@@ -101,7 +102,8 @@ class Perplexity:
         colour_by, *others = sorted(values, key=lambda axis: (axis != "pos", -len(values[axis]))) or ["pos"]
         most_of_a_colour = max(sum(a.named[colour_by] == b.named[colour_by] for b in arms) for a in arms)
         if others and (len(lines) > MOST_LINES or most_of_a_colour > len(plots.DASHES)):
-            for value in values[axis := others[-1]]:
+            axis = min(others, key=lambda axis: max(Counter(arm.named[axis] for arm in arms).values()))
+            for value in values[axis]:
                 part, words = [x for x in lines if x.arm.named[axis] == value], f"{axis} {value_words(value)}"
                 yield from self._split(part, f"{title}, with {words}", [*fixed, words])
             return
