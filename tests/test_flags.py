@@ -47,6 +47,10 @@ def test_a_list(words, name, value):
     assert getattr(parse(EvaluateFlags, "evaluate", ["run", *words.split()]), name) == value
 
 
+def test_a_model_may_follow_a_list_that_ends_at_its_equals_sign():
+    assert parse(EvaluateFlags, "evaluate", ["--lengths=32", "run"]).model == "run"
+
+
 def test_texts_stay_whole():
     texts = ("a, b", "[1,2]", "None", "- a list", "-5 degrees")
     assert parse(InspectFlags, "inspect", ["run", "--text", *texts, "--text=--x"]).text == (*texts, "--x")

@@ -118,6 +118,8 @@ def _with_out_after_resume(argv: list[str]) -> list[str]:
     """`--resume RUN` is short for `--resume --out RUN`."""
     after = argv.index("--resume") + 1 if "--resume" in argv else len(argv)
     if after < len(argv) and not argv[after].startswith("-"):
+        if argv[after].lower() in ("true", "false") and not Path(argv[after]).exists():
+            return argv
         return [*argv[:after], "--out", *argv[after:]]
     return argv
 

@@ -35,7 +35,7 @@ def parse_flags(
             given[name] = value if has_value else words.pop(0) if is_spelt_out else True
         elif get_origin(types[name]) is tuple:
             items = [value] if has_value else []
-            while words and not _is_flag(words[0]):
+            while not has_value and words and not _is_flag(words[0]):
                 items.append(words.pop(0))
             given[name] = [*given.get(name, []), *(part for item in items for part in _split(name, item))]
         elif has_value or (words and not _is_flag(words[0])):

@@ -52,6 +52,7 @@ class Work:
             length //= 2
         rows = max(1, int(min(4096 // length, TIMED // self._flops(Passes(1, length, length / 4)))))
         ids, times = torch.ones(rows, length, dtype=torch.long, device=self.model.tokens.device), [0.0]
+        self.model.hidden(ids[:1, :2])  # which may first build the kernels
         while len(times) < 4 and sum(times) < 4:  # the first pass also wakes the libraries
             began, scored = time.perf_counter(), -max(1, length // 4)
             float(token_losses(self.model, self.model.hidden(ids)[:, scored:], ids[:, scored:]).sum())

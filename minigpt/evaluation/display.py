@@ -56,8 +56,10 @@ def _main_table(models: list[Results], rows: list[Row]) -> str:
     if any(row.get("ratio") not in (None, 1) for row in rows):
         header.append("longest / 1×")
         legend.append("longest / 1× is a ratio of perplexities, with its 95% interval over documents.")
+        key = comparison.across(rows)
+        longest = max(line[-1][key] for line in lines if line[-1][metric] is not None)
         for cell, line in zip(cells, lines, strict=True):
-            cell.append(shown(line[-1], "ratio", ".3f"))
+            cell.append(shown(line[-1] if line[-1][key] == longest else {}, "ratio", ".3f"))
     if len(models) == 1 and (far := max(row.get("far_tokens") or 0 for row in rows)):
         header += ["far targets", "the rest"]
         legend.append("The last columns are losses, from the shortest length to the longest.")

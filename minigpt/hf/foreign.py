@@ -4,6 +4,7 @@ import copy
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import replace
+from inspect import signature
 from pathlib import Path
 from typing import Any
 
@@ -32,6 +33,9 @@ class Foreign(nn.Module):
         super().__init__()
         self.network, self.config = network, network.config.get_text_config()
         self.rotaries = [n for n, m in network.named_modules() if _is_rotary(m, self.config)]
+        self._cache_keyword = (
+            "cache" if "cache" in signature(network.forward).parameters else "past_key_values"
+        )
         self.settings = self._own = self._read_settings()
         self.scheme = Scheme(self.settings.layout)
         self.scheme.max_length = self.settings.context if self._has_a_last_position() else None
@@ -46,12 +50,12 @@ class Foreign(nn.Module):
 
     @property
     def blocks(self) -> nn.ModuleList:
-        lists = [m for m in self.network.modules() if isinstance(m, nn.ModuleList)]
+        lists = [m for m in self._decoder().modules() if isinstance(m, nn.ModuleList)]
         return max(lists, key=lambda found: sum(p.numel() for p in found.parameters()))
 
     @property
     def position_table(self) -> Tensor | None:
-        tables = (m for n, m in self.network.named_modules() if "wpe" in n or "position" in n)
+        tables = (m for n, m in self._decoder().named_modules() if "wpe" in n or "position" in n)
         return next((m.weight for m in tables if isinstance(m, nn.Embedding)), None)
 
     def forward(self, ids: Tensor, cache: Cache | None = None) -> Tensor:
@@ -68,9 +72,9 @@ class Foreign(nn.Module):
         # Its cache grows in place. That of the first piece is kept, since `recall` goes back to it.
         past = cache.pasts.get(piece.start)
         past = copy.deepcopy(past) if piece.start == min(cache.pasts, default=0) else past
-        given = {} if past is None else {"past_key_values": past}
+        given = {} if past is None else {self._cache_keyword: past}
         hidden, out = self._run(ids if given else so_far, length, use_cache=True, **given)
-        cache.pasts = dict(list(cache.pasts.items())[:1]) | {piece.stop: out.get("past_key_values")}
+        cache.pasts = dict(list(cache.pasts.items())[:1]) | {piece.stop: out.get(self._cache_keyword)}
         return hidden[:, -ids.shape[1] :]
 
     def logits(self, hidden: Tensor) -> Tensor:
@@ -108,6 +112,10 @@ class Foreign(nn.Module):
                 f"{AUTO if scaling == AUTO else new}. It has: {', '.join(SCALINGS)}; all need RoPE."
             )
         return twin
+
+    def _decoder(self) -> nn.Module:
+        """Without a vision tower, if it has one."""
+        return self.network if self.config is self.network.config else self.network.get_decoder()
 
     def _run(self, ids: Tensor, length: int, **arguments: Any) -> tuple[Tensor, Any]:
         seen: list[Tensor] = []

@@ -58,6 +58,7 @@ class TwiceDifferentiable(Function):
 
 def masked_attention(q: Tensor, k: Tensor, v: Tensor, offset: Tensor) -> Tensor:
     """softmax(q·k / √d + offset) · v, on [batch, heads, tokens, head_dim]."""
+    offset = offset.contiguous()  # or CUDA takes its unfused kernel
     return differentiable(F.scaled_dot_product_attention, q, *_for_each_head(q, k, v), offset)
 
 

@@ -8,6 +8,7 @@ from functools import partial
 from typing import Any, NamedTuple
 
 from minigpt.errors import UserError
+from minigpt.positions.scheme import ignored_settings
 from minigpt.study.arms import DEFAULTS, Arm, value_words
 from minigpt.study.observations import Basis
 from minigpt.study.statistics import BySeed, Estimate, Incomparable
@@ -66,9 +67,9 @@ class Family:
         found, limits = axes(self.arms, self.baseline), []
         arms = [arm for group in found[axis] for arm in group.values()]
         for other in found:
-            values = list(dict.fromkeys(arm.named[other] for arm in arms))
-            is_own = other in (axis, *FOLLOWERS.get(axis, ())) or axis in FOLLOWERS.get(other, ())
-            if not is_own and len(values) < len({v for group in found[other] for v in group}):
+            values = list(dict.fromkeys(arm.named[other] for arm in _readers(arms, other)))
+            is_own = other == axis or axis in FOLLOWERS.get(other, ())
+            if not is_own and 0 < len(values) < len({v for group in found[other] for v in group}):
                 limits.append(f"{other} {' or '.join(map(value_words, values))}")
         return f"with {listing(limits)}" if limits else ""
 
@@ -80,13 +81,8 @@ class Family:
         if axis in ("tokenizer", "vocab_size") or (axis == "data" and self.baseline.named["val_data"]):
             return [Metric("bits per byte", "", _log_bpb)]
         metrics = [Metric("perplexity", "", lambda arm: arm.get("validation", "loss"))]
-        scored = [
-            o.length
-            for arm in self.arms
-            for _, o in arm.observed
-            if o.source == "evaluate" and o.metric == "loss"
-        ]
-        if (longest := max(filter(None, scored), default=0)) > self.baseline["context"]:
+        longest = max((length for arm in self.arms for length in lengths_scored(arm)), default=0)
+        if longest > self.baseline["context"]:
             metrics.append(Metric("perplexity", f"at {longest:,} tokens", partial(loss_at, length=longest)))
         return metrics
 
@@ -149,7 +145,7 @@ def axes(arms: list[Arm], baseline: Arm) -> dict[str, list[dict[Any, Arm]]]:
     found = {}
     for axis in [name for name in baseline.named if len({arm.named[name] for arm in arms}) > 1]:
         groups: dict[object, dict[Any, list[Arm]]] = {}
-        for arm in arms:
+        for arm in _readers(arms, axis):
             rest = [v for name, v in arm.named.items() if name not in (axis, *FOLLOWERS.get(axis, ()))]
             groups.setdefault((arm.parent, *rest), {}).setdefault(arm.named[axis], []).append(arm)
         if varied := [group for group in groups.values() if len(group) > 1]:
@@ -159,10 +155,19 @@ def axes(arms: list[Arm], baseline: Arm) -> dict[str, list[dict[Any, Arm]]]:
     return found
 
 
+def _readers(arms: list[Arm], setting: str) -> list[Arm]:
+    return [arm for arm in arms if setting not in ignored_settings(arm["pos"])]
+
+
+def lengths_scored(arm: Arm) -> list[int]:
+    return [length for length in arm.seen("evaluate", "length", variant=None) if loss_at(arm, length)]
+
+
 def loss_at(arm: Arm, length: int) -> BySeed:
-    """Under same-targets alone: elsewhere a longer window gains merely by having fewer early targets."""
+    """On its own text, under same-targets: elsewhere a longer window gains by having fewer early targets."""
     found = arm.get("evaluate", "loss", length=length).values
-    return BySeed({key: value for key, value in found.items() if key[0].protocol == "same-targets"})
+    wanted = (arm["val_data"], "same-targets")
+    return BySeed({key: value for key, value in found.items() if (key[0].text, key[0].protocol) == wanted})
 
 
 def difference(one: BySeed, other: BySeed) -> BySeed:

@@ -76,6 +76,25 @@ def test_a_setting_that_a_scheme_ignores_or_owns_does_not_break_the_pairs():
     )
     assert said(runs).keys() == {"pos", "rope_theta"}
     assert said(runs)["pos"].startswith("rope wins")
+    assert families(arms_of(runs), {})[0].scope("pos") == "with rope_theta 50"
+
+
+def test_twins_from_an_earlier_release_do_not_dilute_an_effect():
+    runs = grid(
+        lambda pos, rope_theta: 0.2 * (pos == "rope" and rope_theta == 50),
+        pos=["rope", "none"],
+        rope_theta=[1e4, 50.0],
+    )
+    assert "22% higher" in said(runs)["rope_theta"]
+
+
+def test_results_on_another_text_never_pass_for_the_runs_own(tmp_path):
+    runs = grid(lambda pos: 0, pos=["rope", "t5"])
+    for one in runs:
+        one["measurements"][0] |= {"data": "other.txt", "data_hash": "o" * 8}
+    text = report_on(runs, tmp_path)
+    assert "At 1,024 tokens" not in text and "4×" not in text.partition("## Perplexity")[0]
+    assert "as it was trained, on other.txt" in text
 
 
 def test_tokenizers_are_compared_in_bits_per_byte():

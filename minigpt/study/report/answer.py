@@ -1,7 +1,7 @@
 """The report's first section: what varied, what each setting did, the main plot and the main table."""
 
 from minigpt.study.arms import Arm, value_words
-from minigpt.study.effects import Effect, Family, axes, difference, loss_at
+from minigpt.study.effects import Effect, Family, axes, difference, lengths_scored, loss_at
 from minigpt.study.report.document import Element, Paragraph, Section, Table
 from minigpt.study.report.lines import cell
 from minigpt.study.statistics import BySeed, Estimate
@@ -22,7 +22,7 @@ def answer(families: list[Family], pictures: list[Element]) -> Section:
         values = [
             f"{_mean(arm.get('validation', 'bpb'), '.3f')} on {text}" for text, arm in reversed(texts.items())
         ]
-        text = f"Each text has its own baseline, and none wins. In bits per byte they have {listing(values)}."
+        text = f"texts are not ranked. Their baselines have, in bits per byte, {listing(values)}."
         elements.append(Paragraph(text, lead="data:"))
     elements += [*pictures, *map(_main_table, families)]
     return Section("The answer", elements + [_effects_table(*item) for item in effects.items() if item[1]])
@@ -108,7 +108,13 @@ def _effects_table(title: str, effects: list[Effect]) -> Table:
 
 def _main_table(family: Family) -> Table:
     base, metric = family.baseline, "accuracy" if family.baseline.task else "loss"
-    seen = {n / arm["context"] for arm in family.arms for n in arm.seen("evaluate", "length", variant=None)}
+    scored = {n for arm in family.arms for n in lengths_scored(arm)}
+    seen = {
+        n / arm["context"]
+        for arm in family.arms
+        for n in arm.seen("evaluate", "length", variant=None)
+        if n in scored
+    }
     multiples = [] if base.task else sorted(multiple for multiple in seen if multiple > 1)
 
     def row(arm: Arm) -> list[str]:

@@ -39,15 +39,18 @@ def comparable(arms: list[Arm], source: str) -> list[list[Line]]:
     return list(groups.values())
 
 
+def text_of(line: Line) -> str:
+    """The name of the text that it was measured on."""
+    if line.basis.text == line.arm["val_data"]:
+        return line.arm.text
+    found = (m for run in line.arm.runs.values() for m in run["measurements"])
+    return next(m["data"] for m in found if m["data_hash"] == line.basis.text)
+
+
 def measured_on(lines: list[Line]) -> str:
-    s = lines[0].arm.first["settings"]
-    names = (
-        found["data"]
-        for found in lines[0].arm.first["measurements"]
-        if found["data_hash"] == lines[0].basis.text
-    )
-    name = next(names, s["val_data"] or f"the held-out part of {s['data']}")
-    return f"Measured on {name} ({lines[0].basis})."
+    arm, basis = lines[0].arm, lines[0].basis
+    is_held_out = basis.text == arm["val_data"] and not arm.named["val_data"]
+    return f"Measured on {'the held-out part of ' * is_held_out}{text_of(lines[0])} ({basis})."
 
 
 def line_table(caption: str, lines: list[Line], header: list[str], cells: list[list[str]]) -> Table:

@@ -42,7 +42,9 @@ def side_by_side(models: list[Record], arms: list[Arm]) -> Section:
         elements += _compared([*ours, *theirs])
         if arms and not ours:
             elements.append(
-                Paragraph("No run was measured on this text in this way. Evaluate one with the same --data.")
+                Paragraph(
+                    "No run was measured on this text in this way. Give their evaluations the same `data`."
+                )
             )
     for name, found in (
         (m["name"], found) for m in models for found in m["measurements"] if "probes" in found

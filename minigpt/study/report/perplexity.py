@@ -11,7 +11,15 @@ from minigpt.study.arms import Arm, value_words
 from minigpt.study.effects import Family, axes, nearest
 from minigpt.study.report import plots
 from minigpt.study.report.document import Element, Paragraph, Picture, Section
-from minigpt.study.report.lines import Line, comparable, paired_rows, pivot_table, ratio_rows, rows_of
+from minigpt.study.report.lines import (
+    Line,
+    comparable,
+    paired_rows,
+    pivot_table,
+    ratio_rows,
+    rows_of,
+    text_of,
+)
 
 LOSS = "loss (nats per token)"
 MOST_LINES = 8
@@ -64,7 +72,7 @@ class Perplexity:
         return Section("Learning curves", self._learning() if comparable(self.arms, "evaluate") else [])
 
     def _against_length(self, as_trained: bool) -> list[Element]:
-        remark = "The grey line is the training length. Values over 2.5 times the lowest are cut off."
+        remark = "The grey line is the training length. A line that collapses leaves the plot."
         panels = (
             p
             for lines in comparable(self.arms, "evaluate")
@@ -107,10 +115,11 @@ class Perplexity:
                 part, words = [x for x in lines if x.arm.named[axis] == value], f"{axis} {value_words(value)}"
                 yield from self._split(part, f"{title}, with {words}", [*fixed, words])
             return
-        text = family.text if len({f.text for f in self.families if not f.baseline.task}) > 1 else ""
+        text = text_of(lines[0])
+        text = "" if {f.text for f in self.families if not f.baseline.task} == {text} else text
         name = _slug(*["schemes" if axis == "pos" else axis for axis in (colour_by, *others)], *fixed, text)
         reference = lines[arms.index(base)]
-        yield from _chunked(name, f"{title}, on {family.text}", lines, reference, colour_by)
+        yield from _chunked(name, f"{title}, on {text_of(lines[0])}", lines, reference, colour_by)
 
     def _family(self, arm: Arm) -> Family:
         return next(family for family in self.families if arm in family.arms)
@@ -122,7 +131,12 @@ class Perplexity:
         ):
             return []
         lowest = min(row["mean"] for row in rows)
-        ceiling = 2.5 * lowest if is_perplexity else lowest + (2 if kind == "learning" else 2.5)
+        at_first = max(row["mean"] for row in rows if row["place"] == min(other["place"] for other in rows))
+        ceiling = (
+            max(2.5 * lowest, min(1.5 * at_first, 6 * lowest))
+            if is_perplexity
+            else lowest + (2 if kind == "learning" else 2.5)
+        )
         trained = (
             None
             if kind == "learning"
@@ -132,7 +146,7 @@ class Perplexity:
         caption = f"{panel.title}. {remark}"
         if any(row.get("mean_low") is not None for row in rows):
             caption += f" A band is the 95% interval of the paired difference from {panel.reference.label}."
-        draw = partial(plots.curves, rows, looks, x, y, ceiling, trained, self._family(lines[0].arm).text)
+        draw = partial(plots.curves, rows, looks, x, y, ceiling, trained, text_of(lines[0]))
         return [
             Picture(
                 f"{kind}-{panel.name}".replace("learning-schemes", "learning"), caption, plots.as_svg(draw)

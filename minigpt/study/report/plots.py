@@ -91,7 +91,12 @@ def curves(
     bottom, top = min(row["mean"] for row in rows), min(max(row["mean"] for row in rows), ceiling)
     rows = [row | {"label": short[row["label"]]} for row in rows]
     plot_lines(axes, rows, "place", "mean", {short[name]: look for name, look in looks.items()}, top)
-    axes.set_ylim(bottom - 0.06 * (top - bottom) - 1e-3, top + 0.06 * (top - bottom) + 1e-3)
+    ends = [row[key] for row in rows for key in ("mean_low", "mean_high") if row.get(key) is not None]
+    low, high = (
+        max(min([bottom, *ends]), 0.9 * bottom),
+        min(max([top, *ends]), 1.1 * top),
+    )  # room for narrow bands
+    axes.set_ylim(low - 0.04 * (high - low) - 1e-3, high + 0.04 * (high - low) + 1e-3)
     axes.yaxis.set_major_locator(MaxNLocator(6))
     if trained:
         axes.set_xscale("log", base=2)

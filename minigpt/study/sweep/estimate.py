@@ -71,6 +71,7 @@ class Estimator:
         gradients = Gradients(model, ProcessGroup(self.device), s.batch_size, s.precision == "bf16")
         optimizer = Optimizer(model, s)
         tokens = torch.randint(s.vocab_size, (s.batch_size, s.context + 1), generator=torch.Generator())
+        model.hidden(tokens[:1, :2].to(self.device))  # which may first build the kernels
         times: list[float] = []
         threads = torch.get_num_threads()
         torch.set_num_threads(1)  # as a job has

@@ -13,6 +13,7 @@ from typing import Any, TypeVar
 from minigpt.config import ModelSettings, Settings, SourceSettings, part
 from minigpt.data import absolute_source, prepare
 from minigpt.data.cache import digest, file_digest
+from minigpt.data.sources import named_corpora
 from minigpt.errors import UserError, warn
 from minigpt.evaluation.plan import PROBED_LENGTHS, plan_lengths, plan_request
 from minigpt.loading import load, run_of
@@ -79,7 +80,13 @@ class Plan:
         for run in [*self.runs.values(), *self.models] if evaluates else []:
             lengths = PROBED_LENGTHS if run in self.models and not run.saved else ()  # 16× would take hours
             options = EvaluateOptions(scalings=(run.settings.rope_scaling,), lengths=lengths)
+            options = replace(options, data=self._shared_text()) if lengths else options
             self._add_measurements("evaluate", Request({}, options), [run])
+
+    def _shared_text(self) -> str | None:
+        """The first run's validation text, if it has a name by which a pretrained model can be given it."""
+        s = next((run.settings for run in self.runs.values()), Settings())
+        return s.val_data or (f"{s.data}:validation" if s.data in named_corpora() else None)
 
     def settings_of(self, job: Job) -> Settings:
         return self._settings[job.run]
