@@ -2,10 +2,13 @@ PYTHON ?= python3
 DEVICE ?= cuda
 BIN := .venv/bin
 
-.PHONY: train study test lint gpu
+.PHONY: train compare study test lint gpu
 
 train: .venv/installed
 	$(BIN)/python scripts/train.py --pos rope $(ARGS)
+
+compare: .venv/installed
+	$(BIN)/python scripts/sweep.py compare $(ARGS)
 
 study: .venv/installed
 	$(BIN)/python scripts/sweep.py positions $(ARGS)

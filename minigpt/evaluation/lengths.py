@@ -215,6 +215,8 @@ class _Grid:
         fewest = min((found.tokens for found in self.scores.values()), default=FEW_TARGETS)
         if fewest < FEW_TARGETS:
             notes.append(f"with only {fewest} targets, these numbers are mostly noise")
+        if any(found.ppl > (vocabulary := self.m.tokenizer.vocab_size) for found in self.scores.values()):
+            notes.append(f"a perplexity above {vocabulary:,} is worse than guessing evenly among the tokens")
         if self.m.data.start is not None:
             notes.append("every window begins with the start token, in place of its first token")
         kinds = layer_kinds(self.model.settings.layout)

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 from minigpt.errors import UserError
 from minigpt.positions.scheme import ignored_settings
 from minigpt.study.arms import DEFAULTS, Arm, value_words
-from minigpt.study.observations import Basis
+from minigpt.study.observations import Basis, Variant
 from minigpt.study.statistics import BySeed, Estimate, Incomparable
 from minigpt.tables import listing
 
@@ -163,9 +163,9 @@ def lengths_scored(arm: Arm) -> list[int]:
     return [length for length in arm.seen("evaluate", "length", variant=None) if loss_at(arm, length)]
 
 
-def loss_at(arm: Arm, length: int) -> BySeed:
+def loss_at(arm: Arm, length: int, variant: Variant | None = None) -> BySeed:
     """On its own text, under same-targets: elsewhere a longer window gains by having fewer early targets."""
-    found = arm.get("evaluate", "loss", length=length).values
+    found = arm.get("evaluate", "loss", variant, length=length).values
     wanted = (arm["val_data"], "same-targets")
     return BySeed({key: value for key, value in found.items() if (key[0].text, key[0].protocol) == wanted})
 

@@ -172,7 +172,11 @@ def _run(folder: Path, results: Sequence[tuple[Path, Record | None]]) -> Record:
     if len(steps) < run.settings.steps:
         warn(f"{folder / 'metrics.jsonl'} has lost some steps, so the run's learning curve is left out.")
         record["curve"] = []
-    record |= {"versions": run.record.get("versions", {}), "measurements": []}
+    record |= {
+        "vocab_size": run.record["vocab_size"],
+        "versions": run.record.get("versions", {}),
+        "measurements": [],
+    }
     for path, part in results:
         with _reading(path, AGAIN) as whole:
             found = {key: value for key, value in (part or whole).items() if key != "folder"}

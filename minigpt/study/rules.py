@@ -1,4 +1,4 @@
-"""The comparisons behind each claim. They pick runs by their settings, so any set of runs can be judged."""
+"""The comparisons behind each claim. Where no run could have shown it, a claim is not tested."""
 
 import math
 from functools import partial
@@ -6,65 +6,16 @@ from functools import partial
 from minigpt.probes.order import ROUNDING
 from minigpt.probes.recall import COPIES
 from minigpt.study.arms import Arm
+from minigpt.study.effects import difference
+from minigpt.study.evidence import Evidence, best, copies, far_recall, get, is_plain, loss
 from minigpt.study.observations import Variant
-from minigpt.study.statistics import BySeed, Incomparable, Part, Side, judge, judge_exactly
+from minigpt.study.statistics import BySeed, Part, Side, judge, judge_exactly
 
 FLAT = 1.05  # perplexity relative to that at 1×
+SUDDEN = 1.5
 NEAR_CHANCE, SOLVED = 0.55, 0.9
 HARM = 0.05
 SLOW = 1.25
-NOTHING = BySeed({})
-
-
-class Evidence:
-    """The main comparison is the largest set of text models that differ in their scheme alone."""
-
-    def __init__(self, arms: list[Arm]) -> None:
-        self.arms = arms
-        self.text = [arm for arm in arms if not arm.task and is_plain(arm)]
-        self.main = max(map(self.peers, self.text), key=_weight, default={})
-
-    def peers(self, arm: Arm) -> dict[str, Arm]:
-        return {other["pos"]: other for other in self.text if other.differs_only_in(arm, "pos")}
-
-    def on_task(self, task: str, pos: str, **settings: object) -> Arm | None:
-        found = (arm for arm in self.arms if arm.task == task and arm["pos"] == pos and is_plain(arm))
-        return _best([arm for arm in found if settings.items() <= arm.settings.items()])
-
-    def control(self, name: str, arms: list[Arm]) -> list[float]:
-        by_run = [
-            (id(a), s, v) for a in arms for (_, s), v in a.get("controls", "change", item=name).values.items()
-        ]
-        return list({(arm, seed): value for arm, seed, value in sorted(by_run)}.values())
-
-
-def is_plain(arm: Arm) -> bool:
-    rotates_plainly = arm["pos"] != "rope" or not arm["rope_values"]
-    has_pattern = arm["window"] or arm["nope_every"]  # a window carries order of its own
-    return not arm.is_tuned and arm["rope_scaling"] == "none" and rotates_plainly and not has_pattern
-
-
-def _weight(peers: dict[str, Arm]) -> tuple[int, int, int, int]:
-    arms = list(peers.values())
-    runs, tokens = sum(len(arm.runs) for arm in arms), arms[0].first["summary"]["train_tokens"]
-    return len(arms), runs, tokens, sum(len(arm.observed) for arm in arms)
-
-
-def _best(arms: list[Arm]) -> Arm | None:
-    """By seeds and then by training, and never by result."""
-    return max(arms, key=lambda arm: (len(arm.runs), arm.first["summary"]["train_tokens"]), default=None)
-
-
-def _get(
-    arm: Arm | None, source: str, metric: str, variant: Variant | None = None, **where: object
-) -> BySeed:
-    return arm.get(source, metric, variant, **where) if arm else NOTHING
-
-
-def _loss(arm: Arm | None, multiple: int, variant: Variant | None = None) -> BySeed:
-    """Under same-targets alone: elsewhere a longer window gains merely by having fewer early targets."""
-    found = _get(arm, "evaluate", "loss", variant, length=arm and multiple * arm["context"])
-    return BySeed({key: value for key, value in found.values.items() if key[0].protocol == "same-targets"})
 
 
 def _ratio(what: str, top: BySeed, bottom: BySeed, side: Side, threshold: float) -> Part:
@@ -72,108 +23,46 @@ def _ratio(what: str, top: BySeed, bottom: BySeed, side: Side, threshold: float)
 
 
 def _validation_ratio(what: str, top: Arm | None, bottom: Arm | None, side: Side) -> Part:
-    return _ratio(what, _get(top, "validation", "loss"), _get(bottom, "validation", "loss"), side, 1)
+    return _ratio(what, get(top, "validation", "loss"), get(bottom, "validation", "loss"), side, 1)
+
+
+def _control(what: str, name: str, arms: list[Arm]) -> Part:
+    found = [
+        (id(a), seed, v)
+        for a in arms
+        for (_, seed), v in a.get("controls", "change", item=name).values.items()
+    ]
+    return judge_exactly(
+        what, list({(arm, seed): value for arm, seed, value in sorted(found)}.values()), ROUNDING
+    )
+
+
+def _doubted(part: Part, reason: str) -> Part:
+    return part._replace(verdict="inconclusive", found=f"{part.found}, but {reason}")
 
 
 def unmasked_attention(e: Evidence) -> list[Part]:
-    return [judge_exactly("Change of the output", e.control("unmasked", e.arms), ROUNDING)]
-
-
-def who_bit_whom(e: Evidence) -> list[Part]:
-    def part(layers: int, what: str) -> Part:
-        arm = e.on_task("roles", "none", layers=layers)
-        found = judge(what, lambda: _get(arm, "validation", "accuracy"), "below", NEAR_CHANCE, ".1%")
-        twins = (other for other in e.arms if arm and other.differs_only_in(arm, "pos", "layers"))
-        # Too little training would leave any model at chance.
-        if found.verdict == "reproduced" and not any(map(_solves_its_task, twins)):
-            return found._replace(
-                verdict="inconclusive", found=f"{found.found}, but no model solved it on this budget"
-            )
-        return found
-
-    return [part(1, "Accuracy with one layer"), part(2, "Accuracy with two layers")]
-
-
-def _solves_its_task(arm: Arm) -> bool:
-    return min(arm.get("validation", "accuracy").values.values(), default=0) >= SOLVED
-
-
-def positions_help(e: Evidence) -> list[Part]:
-    others = [pos for pos in e.main if pos != "none"]
-    return [
-        _validation_ratio(f"Perplexity of {pos} relative to none", e.main[pos], e.main.get("none"), "below")
-        for pos in others
-    ]
-
-
-def rotating_beats_adding(e: Evidence) -> list[Part]:
-    if not (rope := e.main.get("rope")):
-        return []
-    budgets = sorted(
-        (arm for arm in e.text if arm.differs_only_in(rope, "steps")), key=lambda arm: arm["steps"]
-    )
-    parts = [
-        _validation_ratio(
-            f"Perplexity of rope relative to {pos}, after {arm['steps']:,} steps",
-            arm,
-            e.peers(arm).get(pos),
-            "below",
-        )
-        for arm in budgets
-        for pos in ("sinusoidal", "learned")
-    ]
-    return (
-        parts
-        if len(budgets) > 1
-        else [*parts, _ratio("A second training budget", NOTHING, NOTHING, "below", 1)]
-    )
+    return [_control("Change of the output", "unmasked", e.arms)]
 
 
 def offsets_and_norms(e: Evidence) -> list[Part]:
     arms = [arm for arm in e.arms if arm["pos"] == "rope" and is_plain(arm)]
     return [
-        judge_exactly("Change of the output when all positions shift", e.control("shift", arms), ROUNDING),
-        judge_exactly("Change of a key's length under rotation", e.control("norm", arms), ROUNDING),
-    ]
-
-
-def fast_and_slow_pairs(e: Evidence) -> list[Part]:
-    fast, slow = (_get(e.main.get("rope"), "bands", "local_margin", item=off) for off in ("fast", "slow"))
-    local = judge(
-        "Margin on adjacent swaps, slow pairs off minus fast pairs off (nats)",
-        lambda: slow - fast,
-        "above",
-        0,
-    )
-
-    def copies(arm: Arm) -> bool:
-        intact = arm.get("bands", "far_recall", item="none")
-        return bool(intact) and min(intact.values.values()) >= COPIES
-
-    on_copy = [arm for arm in [e.on_task("copy", "rope")] if arm and _solves_its_task(arm)]
-    arm = max([*filter(copies, e.text), *on_copy], key=lambda arm: len(arm.runs), default=None)
-    metric, what = ("accuracy", "accuracy on task:copy") if arm and arm.task else ("far_recall", "far recall")
-    intact, without = (_get(arm, "bands", metric, item=off).values for off in ("none", "slow"))
-    lost = BySeed({key: 1 - without[key] / value for key, value in intact.items() if value > 0})
-    return [local, judge(f"Share of {what} lost with the slow pairs off", lambda: lost, "above", HARM, ".1%")]
-
-
-def values_stay_still(e: Evidence) -> list[Part]:
-    return [
-        _validation_ratio(
-            f"Perplexity of “{turned.label}” relative to “{plain.label}”", turned, plain, "above"
-        )
-        for plain in e.text
-        for turned in e.arms
-        if plain["pos"] == "rope" and turned is not plain and turned.differs_only_in(plain, "rope_values")
+        _control("Change of the output when all positions shift", "shift", arms),
+        _control("Change of a key's length under rotation", "norm", arms),
     ]
 
 
 def learned_positions_stop(e: Evidence) -> list[Part]:
     """A length counts only if another scheme was scored at it, so that a short text proves nothing."""
     scored: dict[int, float] = {}
-    if learned := e.main.get("learned"):
-        found = [o for arm in e.main.values() for _, o in arm.observed if o.metric == "scored" and o.value]
+    if learned := e.for_length("learned"):
+        found = [
+            o
+            for arm in e.peers(learned).values()
+            for _, o in arm.observed
+            if o.metric == "scored" and o.value
+        ]
         reachable = {(o.basis, o.length) for o in found if (o.length or 0) > learned["context"]}
         for seed, o in learned.observed:
             if o.metric == "scored" and (o.basis, o.length) in reachable:
@@ -181,40 +70,89 @@ def learned_positions_stop(e: Evidence) -> list[Part]:
     return [judge_exactly("Lengths past 1× that could be scored", list(scored.values()), 0, ".0f")]
 
 
-def extrapolates(pos: str, e: Evidence) -> list[Part]:
-    arm = e.main.get(pos)
-    return [_ratio("Perplexity at 2× relative to 1×", _loss(arm, 2), _loss(arm, 1), "below", FLAT)]
+def who_bit_whom(layers: int, e: Evidence) -> list[Part]:
+    arm = e.on_task("roles", "none", layers=layers)
+    found = judge("Accuracy", lambda: get(arm, "validation", "accuracy"), "below", NEAR_CHANCE, ".1%")
+    twins = (other for other in e.arms if arm and other.differs_only_in(arm, "pos", "layers"))
+    is_solved = any(min(t.get("validation", "accuracy").values.values(), default=0) >= SOLVED for t in twins)
+    return [found] if is_solved else []  # too little training would leave any model at chance
 
 
-def linear_interpolation(e: Evidence) -> list[Part]:
-    rope = e.main.get("rope")
-    children = [
-        arm for arm in e.arms if rope and arm.parent is rope and arm["context"] == 4 * rope["context"]
-    ]
-    tuned = _best([arm for arm in children if arm["rope_scaling"] == "linear"])
+def _budgets(e: Evidence, pos: str) -> list[Arm]:
+    arm = e.prose.get(pos)
+    return sorted(
+        (other for other in e.text if arm and other.differs_only_in(arm, "steps")), key=lambda a: a["steps"]
+    )
+
+
+def _ends_lower(e: Evidence, winner: str, loser: str) -> list[Part]:
+    """A gap that is closing fast measures the speed of learning, and says little of the end."""
+    pairs = [(arm, e.peers(arm)[loser]) for arm in _budgets(e, winner) if loser in e.peers(arm)]
+    if len(pairs) < 2:
+        return []
+    what = f"Perplexity of {winner} relative to {loser}, after {{:,}} steps"
+    first, last = (
+        _validation_ratio(what.format(a["steps"]), a, b, "below") for a, b in (pairs[0], pairs[-1])
+    )
+    early, late = (math.log(part.estimate.mean) if part.estimate else 0 for part in (first, last))
+    if last.verdict == "reproduced" and late > early / 2:
+        return [_doubted(last, f"over half of the gap has closed since step {pairs[0][0]['steps']:,}")]
+    return [last]
+
+
+def positions_help(e: Evidence) -> list[Part]:
+    return [part for pos in e.prose if pos != "none" for part in _ends_lower(e, pos, "none")]
+
+
+def rope_ends_lower(e: Evidence) -> list[Part]:
+    return [part for pos in ("sinusoidal", "learned") for part in _ends_lower(e, "rope", pos)]
+
+
+def rope_learns_faster(e: Evidence) -> list[Part]:
     return [
-        _ratio(
-            "Untuned: perplexity at 4× relative to unscaled at 4×",
-            _loss(rope, 4, Variant("linear")),
-            _loss(rope, 4),
+        _validation_ratio(
+            f"Perplexity of rope relative to {pos}, after {arm['steps']:,} steps",
+            arm,
+            e.peers(arm).get(pos),
             "below",
-            1,
-        ),
-        _ratio(
-            "Tuned: perplexity at 4× relative to the parent's at 1×",
-            _loss(tuned, 1),
-            _loss(rope, 1),
-            "below",
-            FLAT,
-        ),
+        )
+        for arm in _budgets(e, "rope")[:-1][:1]
+        for pos in ("sinusoidal", "learned")
     ]
+
+
+def values_stay_still(e: Evidence) -> list[Part]:
+    plain = e.prose.get("rope")
+    twins = [
+        arm for arm in e.arms if plain and arm is not plain and arm.differs_only_in(plain, "rope_values")
+    ]
+    return [
+        _validation_ratio("Perplexity with v rotated relative to without", arm, plain, "above")
+        for arm in twins
+    ]
+
+
+def fast_pairs(e: Evidence) -> list[Part]:
+    fast, slow = (get(e.prose.get("rope"), "bands", "local_margin", item=off) for off in ("fast", "slow"))
+    what = "Margin on adjacent swaps, slow pairs off minus fast pairs off (nats)"
+    return [judge(what, lambda: slow - fast, "above", 0)]
+
+
+def slow_pairs(e: Evidence) -> list[Part]:
+    able = [
+        a
+        for a in e.text
+        if min(a.get("bands", "far_recall", item="none").values.values(), default=0) >= COPIES
+    ]
+    intact, without = (get(best(able), "bands", "far_recall", item=off).values for off in ("none", "slow"))
+    lost = BySeed({key: 1 - without[key] / value for key, value in intact.items()})
+    return [judge("Share of far recall lost with the slow pairs off", lambda: lost, "above", HARM, ".1%")]
 
 
 def local_order_under_scaling(e: Evidence) -> list[Part]:
     def gain(scaling: str) -> BySeed:
         ours, linear = (
-            _get(e.main.get("rope"), "pairs", "margin", Variant(name, 4), item=1)
-            for name in (scaling, "linear")
+            get(e.prose.get("rope"), "pairs", "margin", Variant(n, 4), item=1) for n in (scaling, "linear")
         )
         return ours - linear
 
@@ -222,33 +160,93 @@ def local_order_under_scaling(e: Evidence) -> list[Part]:
     return [judge(what.format(scaling), partial(gain, scaling), "above", 0) for scaling in ("ntk", "yarn")]
 
 
-def biases_slow_decoding(e: Evidence) -> list[Part]:
-    def time(pos: str) -> BySeed:
-        arm = e.main.get(pos)
-        return _get(arm, "decoding", "slowdown", length=arm and 4 * arm["context"]).map(math.log)
+def extrapolates(pos: str, e: Evidence) -> list[Part]:
+    arm = e.for_length(pos)
+    return [_ratio("Perplexity at 2× relative to 1×", loss(arm, 2), loss(arm, 1), "below", FLAT)]
 
+
+def fails_at_once(e: Evidence) -> list[Part]:
+    arm = e.for_length("sinusoidal")
+    return [_ratio("Perplexity at 1.25× relative to 1×", loss(arm, 1.25), loss(arm, 1), "above", SUDDEN)]
+
+
+def linear_untuned(e: Evidence) -> list[Part]:
+    what, rope = "Perplexity at 4× relative to unscaled at 4×", e.extendable
+    return [_ratio(what, loss(rope, 4, Variant("linear")), loss(rope, 4), "below", 1)]
+
+
+def linear_tuned(e: Evidence) -> list[Part]:
+    arm = e.tuned("linear")
+    what = f"Perplexity at 4× relative to the parent's at 1×, after {arm['steps'] if arm else 0:,} steps"
+    return [_ratio(what, loss(arm, 1), loss(e.extendable, 1), "below", FLAT)]
+
+
+def linear_beats_the_control(e: Evidence) -> list[Part]:
+    arm, free = e.tuned("linear"), ("rope_scaling", "rope_factor", "rope_original_context")
+    controls = [c for c in e.arms if arm and c["rope_scaling"] == "none" and c.differs_only_in(arm, *free)]
+    what = "Perplexity at 4× relative to the same fine-tune with no scaling"
+    return [_ratio(what, loss(arm, 1), loss(control, 1), "below", 1) for control in controls]
+
+
+def keeps_perplexity(scaling: str, multiple: int, e: Evidence) -> list[Part]:
+    what, rope = f"Perplexity at {multiple}× relative to 1×", e.extendable
+    return [_ratio(what, loss(rope, multiple, Variant(scaling)), loss(rope, 1), "below", FLAT)]
+
+
+def keeps_recall(scaling: str, multiple: int, e: Evidence) -> list[Part]:
+    distance, gain = far_recall(e.extendable, multiple, Variant(scaling))
+    return [judge(f"Recall from {distance:,} tokens back (nats)", lambda: gain, "above", COPIES, ".2f")]
+
+
+def more_context_helps(e: Evidence) -> list[Part]:
+    """Against 2×, since at 1× some targets have only half a window before them."""
+    arm = e.tuned("yarn")
     return [
-        _ratio(f"Time of a step at 4×, {pos} relative to rope", time(pos), time("rope"), "above", SLOW)
-        for pos in ("alibi", "t5")
+        _ratio(
+            "Perplexity at 4× relative to 2×, after a fine-tune under YaRN",
+            loss(arm, 1),
+            loss(arm, 0.5),
+            "below",
+            1,
+        )
     ]
+
+
+def hybrid_extrapolates(e: Evidence) -> list[Part]:
+    def is_hybrid(arm: Arm) -> bool:
+        return (
+            arm["pos"] == "rope"
+            and arm["global_every"]
+            and arm["global_every"] == arm["nope_every"] <= arm["layers"]
+        )
+
+    arm = best([arm for arm in e.arms if is_hybrid(arm) and not arm.is_tuned and copies(arm)])
+    return [_ratio("Perplexity at 8× relative to 1×", loss(arm, 8), loss(arm, 1), "below", FLAT)]
 
 
 def flat_means_used(e: Evidence) -> list[Part]:
     parts = []
-    for arm in e.text:
-        length = 4 * arm["context"]
-        for variant in arm.seen("recall", "variant", length=length):
-            farthest = max(arm.seen("recall", "item", variant=variant, length=length))
-            if farthest > arm["context"] and _is_flat(arm, variant):
-                what = f"Recall from {farthest:,} tokens back, {arm.label_under(variant)} (nats)"
-                gain = partial(arm.get, "recall", "gain", variant, length=length, item=farthest)
-                parts.append(judge(what, gain, "above", COPIES, ".2f"))
+    for arm in filter(copies, e.text):
+        for variant in arm.seen("recall", "variant", length=4 * arm["context"]):
+            (distance, gain), rise = (
+                far_recall(arm, 4, variant),
+                difference(loss(arm, 4, variant), loss(arm, 1)),
+            )
+            hides_it = variant and variant.scaling.startswith("window")  # so it would fail by construction
+            if gain and rise and rise.estimate().exp().mean <= FLAT and not hides_it:
+                what = f"Recall from {distance:,} tokens back, {arm.label_under(variant)} (nats)"
+                parts.append(judge(what, partial(BySeed, gain.values), "above", COPIES, ".2f"))
     return parts
 
 
-def _is_flat(arm: Arm, variant: Variant | None) -> bool:
-    try:
-        rise = _loss(arm, 4, variant) - _loss(arm, 1)
-    except Incomparable:
-        return False
-    return bool(rise) and rise.estimate().exp().mean <= FLAT
+def biases_slow_decoding(on_cpu: bool, e: Evidence) -> list[Part]:
+    def time(pos: str) -> BySeed:
+        arm = e.prose.get(pos)
+        runs = arm.runs.values() if arm else []
+        timings = (found.get("probes", {}).get("decoding") for run in runs for found in run["measurements"])
+        if {timing.get("device", "cpu") == "cpu" for timing in timings if timing} != {on_cpu}:
+            arm = None
+        return get(arm, "decoding", "slowdown", length=arm and 4 * arm["context"]).map(math.log)
+
+    what = "Time of a step at 4×, {} relative to rope"
+    return [_ratio(what.format(pos), time(pos), time("rope"), "above", SLOW) for pos in ("alibi", "t5")]

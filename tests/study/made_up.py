@@ -24,12 +24,11 @@ def run(seed=0, *measurements, loss=4.0, accuracy=None, parent=None, tokenizer="
     }
 
 
-def evaluation(protocol="same-targets", **ppl_by_scaling):
-    """Perplexities at 256, 512 and 1,024 tokens."""
+def evaluation(protocol="same-targets", lengths=(256, 512, 1024), **ppl_by_scaling):
     rows = [
         {"length": length, "scaling": scaling, "fixed_factor": None, "loss": ppl and math.log(ppl)}
         for scaling, ppls in ppl_by_scaling.items()
-        for length, ppl in zip((256, 512, 1024), ppls, strict=True)
+        for length, ppl in zip(lengths, ppls, strict=True)
     ]
     series = [{"scaling": scaling, "fixed_factor": None} for scaling in ppl_by_scaling]
     return HEAD | {"protocol": protocol, "stride": 128, "max_tokens": 4096, "rows": rows, "series": series}

@@ -1,6 +1,7 @@
 """Made-up results drive every rule to each of its verdicts."""
 
 import math
+from functools import partial
 
 import pytest
 from hypothesis import given
@@ -10,6 +11,7 @@ from scipy import stats
 
 from minigpt.study.arms import arms_of
 from minigpt.study.claims import CLAIMS
+from minigpt.study.report.papers import beside_the_papers
 from minigpt.study.statistics import BySeed, Incomparable
 
 # Each world below takes a seed and x, the room by which the claim holds for that seed.
@@ -21,7 +23,10 @@ def who_bit_whom(seed, x):
 
 
 def positions_help(seed, x):
-    return [run(seed, pos="none", loss=4 + seed), run(seed, pos="alibi", loss=4 + seed - x)]
+    losses = {"none": 4 + seed, "alibi": 4 + seed - x}
+    return [
+        run(seed, pos=pos, steps=steps, loss=loss) for pos, loss in losses.items() for steps in (100, 400)
+    ]
 
 
 def rotating_beats_adding(seed, x):
@@ -38,11 +43,40 @@ def fast_and_slow_pairs(seed, x):
     ]
 
 
-def fast_and_slow_pairs_on_a_task(seed, x):
-    margins = [{"off": "fast", "local_margin": 5 - x}, {"off": "slow", "local_margin": 5, "far_recall": 0.1}]
-    text = probe("bands", {"off": "none", "far_recall": 0.1}, *margins)
-    task = probe("bands", {"off": "none", "accuracy": 1}, {"off": "slow", "accuracy": 0.95 - x})
-    return [run(seed, text), run(seed, task, data="task:copy", accuracy=1.0)]
+def copying(*rows, inside=2):
+    return probe("recall", *rows, best_gain_inside=inside)
+
+
+def to_8x(**by_scaling):
+    return evaluation(lengths=(256, 320, 1024, 2048), **by_scaling)
+
+
+def extends(scaling):
+    def world(seed, x):
+        gains = (
+            {"scaling": scaling, "length": n, "distance": n * 7 // 8, "gain": 0.5 + x} for n in (1024, 2048)
+        )
+        flat = 50 * (1.05 - x)
+        return [run(seed, to_8x(none=(50, 60, 150, 300), **{scaling: (50, 50, flat, flat)}), copying(*gains))]
+
+    return world
+
+
+def fails_at_once(seed, x):
+    return [run(seed, to_8x(none=(50, 50 * (1.5 + x), 900, 900)), pos="sinusoidal")]
+
+
+def hybrid(seed, x):
+    return [
+        run(
+            seed,
+            to_8x(none=(50, 50, 50, 50 * (1.05 - x))),
+            copying(),
+            window=64,
+            global_every=3,
+            nope_every=3,
+        )
+    ]
 
 
 def values_stay_still(seed, x):
@@ -53,10 +87,24 @@ def extrapolates(pos):
     return lambda seed, x: [run(seed, evaluation(none=(50, 50 * (1.05 - x), 900)), pos=pos)]
 
 
-def linear_interpolation(seed, x):
-    parent = run(seed, evaluation(none=(50, 60, 70), linear=(50, 60, 70 * (1 - x))))
-    tuned = evaluation(linear=(99, 99, 50 * (1.05 - x)))
-    return [run(seed, tuned, parent=parent, context=1024, rope_scaling="linear"), parent]
+def linear_interpolation(seed, x, unscaled=150, inside=2):
+    parent = run(
+        seed, evaluation(none=(50, 60, unscaled), linear=(50, 60, unscaled * (1 - x))), copying(inside=inside)
+    )
+    at_4x = {"linear": 50 * (1.05 - x), "none": 50 * 1.05, "yarn": 99 * (1 - x)}
+    tunes = [
+        run(
+            seed,
+            evaluation(**{scaling: (99, 99, ppl if steps == 800 else 500)}),
+            parent=parent,
+            context=1024,
+            rope_scaling=scaling,
+            steps=steps,
+        )
+        for scaling, ppl in at_4x.items()
+        for steps in (50, 800)
+    ]
+    return [*tunes, parent]
 
 
 def local_order_under_scaling(seed, x):
@@ -72,18 +120,17 @@ def local_order_under_scaling(seed, x):
     ]
 
 
-def biases_slow_decoding(seed, x):
+def biases_slow_decoding(seed, x, device="cpu"):
     times = {"rope": 2, "alibi": 2 * (1.25 + x), "t5": 2 * (1.25 + x)}
     return [
-        run(seed, probe("decoding", {"length": 1024, "slowdown": time}), pos=pos)
+        run(seed, probe("decoding", {"length": 1024, "slowdown": time}, device=device), pos=pos)
         for pos, time in times.items()
     ]
 
 
 def flat_means_used(seed, x):
     def gains(far):
-        return probe(
-            "recall",
+        return copying(
             {"length": 1024, "distance": 224, "gain": 3},
             {"length": 1024, "distance": 896, "gain": far},
         )
@@ -92,15 +139,27 @@ def flat_means_used(seed, x):
     return [run(seed, flat, gains(0.5 + x), pos="alibi"), run(seed, rising, gains(0), pos="none")]
 
 
-WORLDS = [
-    *((2, who_bit_whom), (3, positions_help), (4, rotating_beats_adding), (6, fast_and_slow_pairs)),
-    *((6, fast_and_slow_pairs_on_a_task), (7, values_stay_still), (9, extrapolates("sinusoidal"))),
-    *((10, extrapolates("rope")), (11, linear_interpolation), (12, local_order_under_scaling)),
-    *((13, biases_slow_decoding), (14, flat_means_used)),
-]
+WORLDS = {
+    (2, 15): who_bit_whom,
+    (3,): positions_help,
+    (4, 16): rotating_beats_adding,
+    (6, 30): fast_and_slow_pairs,
+    (7,): values_stay_still,
+    (9,): extrapolates("sinusoidal"),
+    (10,): extrapolates("rope"),
+    (11, 18, 19, 28): linear_interpolation,
+    (12,): local_order_under_scaling,
+    (13,): biases_slow_decoding,
+    (14,): flat_means_used,
+    (17,): fails_at_once,
+    (20, 21, 22, 23): extends("ntk"),
+    (24, 25, 26, 27): extends("yarn"),
+    (29,): hybrid,
+    (31,): partial(biases_slow_decoding, device="cuda:0"),
+}
 
 
-@pytest.mark.parametrize(("number", "world"), WORLDS)
+@pytest.mark.parametrize(("number", "world"), [(n, world) for ids, world in WORLDS.items() for n in ids])
 @pytest.mark.parametrize(
     ("rooms", "verdict"),
     [
@@ -145,14 +204,52 @@ def test_learned_positions_stop_only_where_others_go_on(learned, other, verdict)
 
 
 def test_one_failing_part_contradicts_and_one_missing_part_leaves_doubt():
-    one_layer = [run(seed, data="task:roles", pos="none", layers=1, accuracy=0.5) for seed in SEEDS]
-    two_layers = [run(seed, data="task:roles", pos="none", layers=2, accuracy=1.0) for seed in SEEDS]
-    assert claim(2, one_layer)["verdict"] == "inconclusive"
-    found = claim(2, one_layer + two_layers)
-    assert [found["verdict"], *(part["verdict"] for part in found["parts"])] == [
-        "contradicted",
-        "reproduced",
-        "contradicted",
+    runs = [
+        one for seed in SEEDS for one in biases_slow_decoding(seed, 0.1) if one["settings"]["pos"] != "t5"
+    ]
+    assert claim(13, runs)["verdict"] == "inconclusive"
+    quick = [
+        one for seed in SEEDS for one in biases_slow_decoding(seed, -0.1) if one["settings"]["pos"] == "t5"
+    ]
+    assert claim(13, runs + quick)["verdict"] == "contradicted"
+    assert claim(31, runs + quick)["verdict"] == "not tested"
+
+
+@pytest.mark.parametrize("lack", [{"unscaled": 70}, {"inside": 0.1}])
+@pytest.mark.parametrize("number", [11, 18, 19, 28])
+def test_a_model_that_never_breaks_or_cannot_copy_says_nothing_of_extension(number, lack):
+    runs = [one for seed in SEEDS for one in linear_interpolation(seed, 0.03, **lack)]
+    assert claim(number, runs)["verdict"] == "not tested"
+
+
+def test_neither_a_toy_task_nor_a_model_that_cannot_copy_speaks_of_far_recall():
+    task = probe("bands", {"off": "none", "accuracy": 1}, {"off": "slow", "accuracy": 1})
+    assert (
+        claim(30, [run(seed, task, data="task:copy", accuracy=1.0) for seed in SEEDS])["verdict"]
+        == "not tested"
+    )
+    unable = copying({"length": 1024, "distance": 896, "gain": 0}, inside=0.1)
+    runs = [run(seed, evaluation(none=(50, 50, 50)), unable, pos="alibi") for seed in SEEDS]
+    assert claim(14, runs)["verdict"] == "not tested"
+
+
+def test_a_gap_that_is_closing_is_only_learning_speed():
+    gaps = {100: 0.3, 400: 0.1}
+    runs = [
+        run(seed, pos=pos, steps=n, loss=4 - gaps[n] * (pos == "t5"))
+        for seed in SEEDS
+        for n in gaps
+        for pos in ("none", "t5")
+    ]
+    assert claim(3, runs)["verdict"] == "inconclusive"
+
+
+def test_our_ratios_stand_beside_the_papers():
+    chunks = evaluation("chunks", lengths=(256, 512, 1792), none=(50, 45, 500)) | {"max_tokens": None}
+    [table] = beside_the_papers(arms_of([run(0, chunks)])).elements
+    assert [row[1:4] for row in table.rows] == [
+        ["1.06", "0.90", "the other way"],
+        ["1.77", "10.00", "a far larger change"],
     ]
 
 
@@ -160,14 +257,14 @@ def test_a_budget_that_teaches_nothing_proves_nothing():
     runs = [
         run(seed, data="task:roles", pos="none", layers=n, accuracy=0.05) for seed in SEEDS for n in (1, 2)
     ]
-    assert claim(2, runs)["verdict"] == "inconclusive"
+    assert claim(2, runs)["verdict"] == "not tested"
 
 
 def test_a_fine_tune_is_paired_with_its_own_parent():
     runs = [one for seed in SEEDS for one in linear_interpolation(seed, 0.03)]
-    for tuned in runs[::2]:
+    for tuned in (one for one in runs if one["parent"]):
         tuned["settings"]["seed"] = 0
-    assert claim(11, runs)["parts"][1]["seeds"] == 3
+    assert claim(11, runs)["parts"][0]["seeds"] == 3
 
 
 def test_a_claim_rests_on_the_largest_evaluation_of_the_runs_own_text():
@@ -183,22 +280,27 @@ def test_one_budget_cannot_show_that_rotating_beats_adding():
     runs = [
         one for seed in SEEDS for one in rotating_beats_adding(seed, 0.1) if one["settings"]["steps"] == 400
     ]
-    assert claim(4, runs)["verdict"] == "inconclusive"
+    assert claim(4, runs)["verdict"] == "not tested"
 
 
 @pytest.mark.parametrize(
     "difference", [{"tokenizer": "other"}, {"lr": 0.5}, {"steps": 9}, {"precision": "bf16"}]
 )
 def test_schemes_are_compared_only_where_nothing_else_differs(difference):
-    runs = [one for seed in SEEDS for one in (run(seed, pos="none", **difference), run(seed, loss=3))]
+    runs = [
+        one
+        for seed in SEEDS
+        for steps in (100, 400)
+        for one in (run(seed, pos="none", **{"steps": steps} | difference), run(seed, loss=3, steps=steps))
+    ]
     assert claim(3, runs)["verdict"] == "not tested"
 
 
 def test_other_targets_are_not_compared():
     runs = [one for seed in SEEDS for one in linear_interpolation(seed, 0.03)]
-    for tuned in runs[::2]:
+    for tuned in (one for one in runs if one["parent"]):
         tuned["measurements"][0]["stride"] = 64
-    part = claim(11, runs)["parts"][1]
+    part = claim(11, runs)["parts"][0]
     assert (part["verdict"], "not compared" in part["figure"]) == ("not tested", True)
     assert (
         claim(10, [run(seed, evaluation("chunks", none=(50, 40, 30))) for seed in SEEDS])["verdict"]

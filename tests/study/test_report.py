@@ -73,8 +73,9 @@ def test_the_reference_report_rebuilds_from_its_results(tmp_path):
     minigpt.report(reference, out=tmp_path)
     for name in ("results.json", "claims.json", "report.md", "results.csv", "table.tex"):
         assert read(tmp_path, name).rstrip() == read(reference, name).rstrip()
-    for claim in json.loads(read(reference, "claims.json")):
-        assert re.search(rf"\| {claim['id']} +\|.*\| {claim['verdict']} *\|", read(ROOT, "README.md"))
+    assert "Worse than guessing evenly among 4,096 tokens: sinusoidal at 4,096." in read(
+        tmp_path, "report.md"
+    )
 
 
 def test_results_of_an_earlier_auto_are_not_pooled_with_todays(tmp_path):

@@ -87,8 +87,8 @@ def as_text(elements: list[Element]) -> str:
 
 
 def verdict_table(claims: list[dict[str, Any]]) -> Table:
-    rows = [[str(claim["id"]), claim["claim"], claim["verdict"]] for claim in claims]
-    return Table("The verdict on each claim.", ["", "Claim", "Verdict"], rows, prose=True)
+    rows = [[str(claim["id"]), claim["group"], claim["claim"], claim["verdict"]] for claim in claims]
+    return Table("The verdict on each claim.", ["", "Kind", "Claim", "Verdict"], rows, prose=True)
 
 
 def _markdown_element(element: Element) -> str:
@@ -110,7 +110,7 @@ def _markdown_element(element: Element) -> str:
 
 def _markdown_claim(claim: dict[str, Any]) -> str:
     rows = [[part[key] for key in ("what", "figure", "needs", "verdict")] for part in claim["parts"]]
-    rule = f"Rule: {claim['rule']}"
+    rule = f"From: {claim['origin']}. Rule: {claim['rule']}"
     elements = [
         Table(rule, ["Part", "Ours", "Needs", "Verdict"], rows, prose=True) if rows else Paragraph(rule)
     ]

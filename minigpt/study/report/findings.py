@@ -5,6 +5,8 @@ from functools import partial
 from minigpt.data.tasks import TASKS
 from minigpt.probes.recall import COPIES
 from minigpt.study.arms import Arm
+from minigpt.study.effects import difference
+from minigpt.study.evidence import far_recall, loss
 from minigpt.study.report import plots
 from minigpt.study.report.document import Element, Paragraph, Picture, Section
 from minigpt.study.report.lines import Line, cell, comparable, line_table, measured_on, pivot_table, rows_of
@@ -48,6 +50,7 @@ def recall(arms: list[Arm]) -> Section:
         elements.append(
             line_table("How much easier a repeated passage is.", lines, ["Best gain inside 1×"], gains)
         )
+    elements += _against_perplexity(copiers)
     for lines in comparable(copiers, "recall"):
         elements.append(Paragraph(f"The maps are of the models that copy. {measured_on(lines)}"))
         top = max(o.value for line in lines for _, o in line.arm.observed if o.metric == "gain")
@@ -61,6 +64,36 @@ def recall(arms: list[Arm]) -> Section:
                 pivot_table(f"Pass keys recited at {length:,} tokens, by depth.", lines, rows, ".0%")
             )
     return Section("Use of context", elements + _tables(arms, "length", CONTEXT_TABLES))
+
+
+def _against_perplexity(arms: list[Arm]) -> list[Element]:
+    """At the longest length that has both measurements."""
+    for multiple in (32, 16, 8, 4, 2):
+        points = {
+            arm.label_on_its_text + f" + {variant}" * bool(variant): (
+                rise.estimate().exp().mean,
+                gain.estimate().mean,
+            )
+            for arm in arms
+            for variant in arm.seen("recall", "variant")
+            if (gain := far_recall(arm, multiple, variant)[1])
+            and (rise := difference(loss(arm, multiple, variant), loss(arm, 1)))
+        }
+        if points:
+            caption = (
+                f"Each method at {multiple}×, as a mean over seeds. Recall is from the furthest distance "
+                "tried. "
+                "Left of the grey line, the longer context lowers perplexity, and above the other, the "
+                "model copies."
+            )
+            return [
+                Picture(
+                    "perplexity-against-recall",
+                    caption,
+                    plots.as_svg(partial(plots.trade_off, points, multiple)),
+                )
+            ]
+    return []
 
 
 def word_order(arms: list[Arm]) -> Section:

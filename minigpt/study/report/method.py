@@ -40,6 +40,7 @@ def method(record: Record, arms: list[Arm]) -> Section:
                 "scheme the same trunk and the same batches, so differences are paired by seed."
             ),
             Paragraph(
+                "Runs count for a claim only if they could have shown it, as its rule says. "
                 "A part of a claim is reproduced if its whole interval is on the claim's side of the "
                 "threshold, contradicted if all of it is on the other, and otherwise inconclusive. "
                 "Identities must hold in every run. One contradicted part contradicts the claim, and all "

@@ -20,9 +20,11 @@ from minigpt.study.report.lines import (
     rows_of,
     text_of,
 )
+from minigpt.tables import Row
 
 LOSS = "loss (nats per token)"
 MOST_LINES = 8
+AGAINST_LENGTH = "The grey line is the training length. A line that collapses leaves the plot."
 NOT_COMPARED = "These differ in tokenizer, text or targets, so none is compared with another."
 
 
@@ -43,7 +45,28 @@ class Perplexity:
         return [arm for family in self.families for arm in family.arms if not arm.task]
 
     def main_pictures(self) -> list[Element]:
-        return self._against_length(as_trained=True) or self._learning()
+        return self._all_in_one() + self._against_length(as_trained=True) or self._learning()
+
+    def _all_in_one(self) -> list[Element]:
+        """A few schemes and the scalings of one of them fit in one plot."""
+        groups = comparable(self.arms, "evaluate")
+        scaled = {line.arm for lines in groups for line in lines if line.variant}
+        if (
+            len(groups) != 1
+            or len(scaled) != 1
+            or len(self.arms) == 1
+            or len(lines := groups[0]) > MOST_LINES + 1
+        ):
+            return []
+        if len({arm["pos"] for arm in self.arms}) < len(self.arms):
+            return []
+        panel = Panel(
+            "all",
+            f"Every scheme and scaling, on {text_of(lines[0])}",
+            lines,
+            next(x for x in lines if x.arm in scaled),
+        )
+        return self._picture("perplexity", AGAINST_LENGTH, panel, "context (tokens)")
 
     def against_length(self) -> Section:
         groups = comparable(self.arms, "evaluate")
@@ -51,6 +74,7 @@ class Perplexity:
         for lines in groups:
             rows = rows_of(lines, "length", "loss", exp=True)
             elements.append(pivot_table("Perplexity by context, in tokens.", lines, rows, ",.1f"))
+            elements += _worse_than_guessing(lines, rows)
             if lines[0].basis.protocol == "same-targets" and (rows := ratio_rows(lines)):
                 caption = "Perplexity relative to the model's own at 1×, paired by seed."
                 elements.append(pivot_table(caption, lines, rows, ",.3f"))
@@ -72,13 +96,16 @@ class Perplexity:
         return Section("Learning curves", self._learning() if comparable(self.arms, "evaluate") else [])
 
     def _against_length(self, as_trained: bool) -> list[Element]:
-        remark = "The grey line is the training length. A line that collapses leaves the plot."
         panels = (
             p
             for lines in comparable(self.arms, "evaluate")
             for p in (self._own if as_trained else self._extended)(lines)
         )
-        return [x for panel in panels for x in self._picture("perplexity", remark, panel, "context (tokens)")]
+        return [
+            x
+            for panel in panels
+            for x in self._picture("perplexity", AGAINST_LENGTH, panel, "context (tokens)")
+        ]
 
     def _learning(self) -> list[Element]:
         remark = "Loss on a sample of the validation text."
@@ -152,6 +179,17 @@ class Perplexity:
                 f"{kind}-{panel.name}".replace("learning-schemes", "learning"), caption, plots.as_svg(draw)
             )
         ]
+
+
+def _worse_than_guessing(lines: list[Line], rows: list[Row]) -> list[Element]:
+    run = lines[0].arm.first
+    vocabulary = run.get("vocab_size") or max(
+        257, run["settings"]["vocab_size"]
+    )  # the first release kept no size
+    worse = [f"{row['label']} at {row['place']:,}" for row in rows if row.get("mean", 0) > vocabulary]
+    return [Paragraph(f"Worse than guessing evenly among {vocabulary:,} tokens: {'; '.join(worse)}.")] * bool(
+        worse
+    )
 
 
 def _chunked(

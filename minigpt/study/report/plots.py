@@ -10,6 +10,7 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator, NullLocator
 
 from minigpt.figures import COLOURS, heat_maps, legend, new_figure, plot_lines, rendered
+from minigpt.probes.recall import COPIES
 from minigpt.study.arms import Arm
 from minigpt.study.report.lines import Line, rows_of
 from minigpt.tables import Row
@@ -119,3 +120,21 @@ def recall_map(line: Line, top: float) -> Figure:
     ]
     unit = "nats per token easier with the plant"
     return heat_maps({line.label: rows}, "mean", unit, shade=lambda gain: gain / max(1, top))
+
+
+def trade_off(points: dict[str, tuple[float, float]], multiple: int) -> Figure:
+    figure, [axes] = new_figure(width=6, height=4 + 0.12 * len(points))
+    for number, (name, (ratio, gain)) in enumerate(points.items()):
+        look: dict[str, Any] = {
+            "color": COLOURS[number % 7],
+            "marker": MARKERS[number // 7 % 5],
+            "linestyle": "none",
+        }
+        axes.plot([ratio], [gain], label=name, markersize=8, alpha=0.85, **look)
+    axes.axvline(1, color="grey", linewidth=0.8)
+    axes.axhline(COPIES, color="grey", linewidth=0.8)
+    axes.set_xscale("log", base=2)
+    axes.xaxis.set_major_formatter("{x:,.10g}")
+    axes.set(xlabel=f"perplexity at {multiple}× relative to 1×", ylabel="far recall (nats per token)")
+    legend(figure, axes, loc="outside lower center", ncols=2, fontsize=9.5)
+    return figure

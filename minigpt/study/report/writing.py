@@ -12,13 +12,14 @@ from minigpt.files import PathLike, write_atomically
 from minigpt.lock import holds, own_names, require_free
 from minigpt.presets import Assignments, assigned, typed
 from minigpt.study.arms import DEFAULTS, arms_of
-from minigpt.study.claims import judge_claims
+from minigpt.study.claims import GROUPS, judge_claims
 from minigpt.study.effects import families, require_baseline
 from minigpt.study.records import RESULTS, Record, as_json, gather, named_settings
 from minigpt.study.report import document, findings, method
 from minigpt.study.report.answer import answer
-from minigpt.study.report.document import Element, Picture, Section, Table, Verdicts
+from minigpt.study.report.document import Element, Paragraph, Picture, Section, Table, Verdicts
 from minigpt.study.report.outsiders import side_by_side
+from minigpt.study.report.papers import beside_the_papers
 from minigpt.study.report.perplexity import Perplexity
 from minigpt.training.resolve import spelt_out
 
@@ -69,16 +70,16 @@ def _files(record: Record) -> tuple[dict[str, str], list[Element]]:
     compared, claims = families(arms, next(named, {})), judge_claims(arms)
     tested, perplexity = [claim for claim in claims if claim["verdict"] != "not tested"], Perplexity(compared)
     opening = [answer(compared, perplexity.main_pictures()), side_by_side(models, arms)]
-    lengths = perplexity.against_length()
+    lengths, papers = perplexity.against_length(), beside_the_papers(arms)
     sections = [
-        *(*opening, lengths, Section("Verdicts", [Verdicts(tested)] if tested else [])),
+        *(*opening, lengths, Section("Verdicts", _verdicts(tested, claims)), papers),
         *(perplexity.by_position(), perplexity.learning(), findings.recall(arms), findings.word_order(arms)),
         *([method.dials(), method.method(record, arms), method.limits(record, arms)] if arms else []),
         method.rebuilding(record),
     ]
     sections = _with_distinct_names([section for section in sections if section.elements])
     title = record["sweeps"][0]["title"] if record["sweeps"] else "A report on positional schemes"
-    tables = [e for section in (*opening, lengths) for e in section.elements if isinstance(e, Table)]
+    tables = [e for section in (*opening, lengths, papers) for e in section.elements if isinstance(e, Table)]
     pictures = [
         element for section in sections for element in section.elements if isinstance(element, Picture)
     ]
@@ -92,6 +93,20 @@ def _files(record: Record) -> tuple[dict[str, str], list[Element]]:
         "report.html": document.as_html(title, sections),
     }
     return files, [element for section in opening for element in section.elements]
+
+
+def _verdicts(tested: list[Record], claims: list[Record]) -> list[Element]:
+    if not tested:
+        return []
+    in_order = [claim.id for group in GROUPS.values() for claim in group]
+    rest = (
+        f"These runs could not test {len(claims) - len(tested)} more claims. claims.json says what each "
+        "needs."
+    )
+    return [
+        Verdicts(sorted(tested, key=lambda claim: in_order.index(claim["id"]))),
+        *[Paragraph(rest)] * (tested != claims),
+    ]
 
 
 def _with_distinct_names(sections: list[Section]) -> list[Section]:

@@ -1,0 +1,94 @@
+"""Which runs can speak to a claim. They are picked by their settings and abilities, never by their result."""
+
+from minigpt.probes.recall import COPIES
+from minigpt.study.arms import Arm
+from minigpt.study.effects import difference, loss_at
+from minigpt.study.observations import Variant
+from minigpt.study.statistics import BySeed
+
+NOTHING = BySeed({})
+BREAKS = 2  # perplexity at 4× relative to 1×, unscaled
+SCHEME = ("pos", "pos_scale", "pos_lr")  # a preset may give each scheme its own
+CODE = "sympy-source"
+
+
+class Evidence:
+    """Each comparison is the largest set of text models that differ in their scheme alone."""
+
+    def __init__(self, arms: list[Arm]) -> None:
+        self.arms = arms
+        self.text = [arm for arm in arms if not arm.task and is_plain(arm)]
+        self.prose = self._largest([arm for arm in self.text if arm.named["data"] != CODE])  # for word order
+        self.copying = self._largest([arm for arm in self.text if arm["pos"] == "rope" and copies(arm)])
+
+    def _largest(self, arms: list[Arm]) -> dict[str, Arm]:
+        return max(map(self.peers, arms), key=_weight, default={})
+
+    def peers(self, arm: Arm) -> dict[str, Arm]:
+        return {other["pos"]: other for other in self.text if other.differs_only_in(arm, *SCHEME)} | {
+            arm["pos"]: arm
+        }
+
+    def for_length(self, pos: str) -> Arm | None:
+        """Any model can show that length does harm. Among equal seeds one that copies comes first."""
+        found = (self.copying, self.prose, self._largest(self.text))
+        measured = (arms[pos] for arms in found if pos in arms and loss(arms[pos], 1))
+        return max(measured, key=lambda arm: len(arm.runs), default=None)
+
+    @property
+    def extendable(self) -> Arm | None:
+        """A RoPE model that copies, and that breaks without a scaling."""
+        rope = self.copying.get("rope")
+        rise = difference(loss(rope, 4), loss(rope, 1))
+        return rope if rise and rise.estimate().exp().mean >= BREAKS else None
+
+    def tuned(self, scaling: str) -> Arm | None:
+        """Its longest fine-tune at 4×."""
+        rope = self.extendable
+        children = [
+            arm for arm in self.arms if rope and arm.parent is rope and arm["context"] == 4 * rope["context"]
+        ]
+        return best([arm for arm in children if arm["rope_scaling"] == scaling])
+
+    def on_task(self, task: str, pos: str, **settings: object) -> Arm | None:
+        found = (arm for arm in self.arms if arm.task == task and arm["pos"] == pos and is_plain(arm))
+        return best([arm for arm in found if settings.items() <= arm.settings.items()])
+
+
+def is_plain(arm: Arm) -> bool:
+    rotates_plainly = arm["pos"] != "rope" or not arm["rope_values"]
+    has_pattern = arm["window"] or arm["nope_every"]  # a window carries order of its own
+    return not arm.is_tuned and arm["rope_scaling"] == "none" and rotates_plainly and not has_pattern
+
+
+def copies(arm: Arm) -> bool:
+    """Inside its training length, with every seed."""
+    return min(arm.get("copying", "best_gain_inside").values.values(), default=0) >= COPIES
+
+
+def best(arms: list[Arm]) -> Arm | None:
+    """By seeds, and then by training."""
+    return max(arms, key=lambda arm: (len(arm.runs), arm.first["summary"]["train_tokens"]), default=None)
+
+
+def get(arm: Arm | None, source: str, metric: str, variant: Variant | None = None, **where: object) -> BySeed:
+    return arm.get(source, metric, variant, **where) if arm else NOTHING
+
+
+def loss(arm: Arm | None, multiple: float, variant: Variant | None = None) -> BySeed:
+    return loss_at(arm, round(multiple * arm["context"]), variant) if arm else NOTHING
+
+
+def far_recall(arm: Arm | None, multiple: int, variant: Variant | None = None) -> tuple[int, BySeed]:
+    """The furthest distance tried in a window of this length, if it is past 1×, and the gain there."""
+    length = multiple * arm["context"] if arm else 0
+    distances = arm.seen("recall", "item", variant=variant, length=length) if arm else []
+    if not arm or (furthest := max(distances, default=0)) <= arm["context"]:
+        return 0, NOTHING
+    return furthest, arm.get("recall", "gain", variant, length=length, item=furthest)
+
+
+def _weight(peers: dict[str, Arm]) -> tuple[int, int, int, int]:
+    arms = list(peers.values())
+    runs, tokens = sum(len(arm.runs) for arm in arms), arms[0].first["summary"]["train_tokens"]
+    return len(arms), runs, tokens, sum(len(arm.observed) for arm in arms)

@@ -1,0 +1,111 @@
+"""Our ratios of perplexity beside published ones, each under its paper's protocol."""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from minigpt.study.arms import Arm
+from minigpt.study.claims import CHEN, HAVIV, PRESS
+from minigpt.study.effects import difference
+from minigpt.study.evidence import NOTHING, Evidence, get
+from minigpt.study.observations import Basis, Variant
+from minigpt.study.report.document import Section, Table
+from minigpt.study.report.lines import cell
+from minigpt.study.statistics import BySeed
+
+# Perplexities at 512, 1,012 and 3,512 tokens, as chunks; at 512, 1,024 and 2,048 with a stride of 1; at 1×.
+CHUNKS = {
+    "sinusoidal": (20.05, 43.54, 178.97),
+    "rope": (20.07, 21.37, 35.54),
+    "t5": (19.65, 18.79, 22.91),
+    "alibi": (19.73, 18.73, 18.40),
+}
+STRIDE_1 = {
+    "sinusoidal": (18.35, 204.42, 306.19),
+    "t5": (17.92, 18.51, 22.62),
+    "alibi": (17.98, 17.92, 18.28),
+}
+SCHEMES = {"none": 20.97, "learned": 20.42, "sinusoidal": 20.16, "alibi": 19.71}
+LLAMA, LINEAR, LINEAR_TUNED, TUNED = 7.20, 16.10, 6.95, 7.69  # at 1×, and then at 4×
+ALIKE = 0.02  # a change this small has no direction
+
+
+class Ratio(NamedTuple):
+    what: str
+    source: str
+    published: float
+    ours: BySeed  # a difference of losses
+
+
+def beside_the_papers(arms: list[Arm]) -> Section:
+    rows = [
+        [
+            r.what,
+            f"{r.published:.2f}",
+            cell(ours := r.ours.estimate().exp(), ",.2f"),
+            _remark(ours.mean, r.published),
+            r.source,
+        ]
+        for r in _ratios(Evidence(arms))
+        if r.ours
+    ]
+    caption = (
+        "Ratios of perplexity. The papers' models have 100 million parameters or more, and other text and "
+        "lengths. Our same-targets has a stride of half of 1×, where the paper's is 1, and our sliding "
+        "has one of half the length."
+    )
+    return Section(
+        "Beside the papers",
+        [Table(caption, ["Ratio", "Published", "Ours", "Here", "Source"], rows, prose=True)] if rows else [],
+    )
+
+
+def _remark(ours: float, published: float) -> str:
+    here, there = ours - 1, published - 1
+    if max(abs(here), abs(there)) <= ALIKE:
+        return "alike"
+    if here * there < 0 and min(abs(here), abs(there)) > ALIKE:
+        return "the other way"
+    return (
+        "a far larger change"
+        if abs(here) > 2 * abs(there)
+        else "a far smaller change"
+        if 2 * abs(here) < abs(there)
+        else "alike"
+    )
+
+
+def _ratios(e: Evidence) -> Iterator[Ratio]:
+    for pos, published in SCHEMES.items():
+        gap = difference(*(get(e.prose.get(name), "validation", "loss") for name in (pos, "none")))
+        yield Ratio(
+            f"{pos} relative to none", HAVIV, published / SCHEMES["none"], gap if pos != "none" else NOTHING
+        )
+    tables = (("chunks", CHUNKS, (2, 7), "Table 2"), ("same-targets", STRIDE_1, (2, 4), "Tables 13 to 15"))
+    for protocol, table, multiples, place in tables:
+        for pos, (at_home, *beyond) in table.items():
+            for multiple, published in zip(multiples, beyond, strict=True):
+                rise = difference(*(_loss(e.prose.get(pos), protocol, m) for m in (multiple, 1)))
+                yield Ratio(
+                    f"{pos} at {multiple}× relative to 1×, {protocol}",
+                    f"{PRESS}, {place}",
+                    published / at_home,
+                    rise,
+                )
+    rope = e.extendable
+    for what, published, found in (
+        ("linear, untuned,", LINEAR, _loss(rope, "sliding", 4, Variant("linear"))),
+        ("linear, tuned,", LINEAR_TUNED, _loss(e.tuned("linear"), "sliding", 1)),
+        ("unscaled, tuned,", TUNED, _loss(e.tuned("none"), "sliding", 1)),
+    ):
+        rise = difference(found, _loss(rope, "sliding", 1))
+        yield Ratio(f"{what} at 4× relative to 1×, sliding", CHEN, published / LLAMA, rise)
+
+
+def _loss(arm: Arm | None, protocol: str, multiple: int, variant: Variant | None = None) -> BySeed:
+    def is_sampled(basis: Basis) -> bool:  # which gives each length other targets
+        return protocol != "same-targets" and "at most" in basis.targets
+
+    found = get(arm, "evaluate", "loss", variant, length=arm and multiple * arm["context"]).values
+    return BySeed(
+        {key: value for key, value in found.items() if key[0].protocol == protocol and not is_sampled(key[0])}
+    )
