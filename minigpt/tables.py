@@ -81,7 +81,8 @@ def listing(words: list[str]) -> str:
 def change(ratio: float) -> str:
     if ratio >= 2:
         return f"{number(ratio, ',.1f')} times higher"
-    size = abs(ratio - 1)
+    if (size := abs(ratio - 1)) < 0.0005:
+        return "no higher or lower"
     return f"{size:.{0 if size >= 0.1 else 1}%} {'lower' if ratio < 1 else 'higher'}"
 
 

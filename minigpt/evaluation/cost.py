@@ -18,6 +18,7 @@ from minigpt.files import read_json, sealed, write_atomically
 from minigpt.model.loss import token_losses
 from minigpt.model.transformer import Transformer
 from minigpt.tables import duration, table
+from minigpt.timing import interleaved
 
 QUICK = 3e11  # operations. Less is over in seconds, and is neither announced nor kept
 TIMED = 1.5e11  # the most that the timed pass may take
@@ -28,6 +29,7 @@ class Passes(NamedTuple):
     times: float
     length: int
     scored: float = 0  # tokens of each that go through the output layer
+    calls: float = 0  # if they are so short that a call's own cost counts
 
 
 class Work:
@@ -45,6 +47,12 @@ class Work:
 
     @cached_property
     @torch.inference_mode()
+    def call_seconds(self) -> float:
+        ids = torch.ones(1, 2, dtype=torch.long, device=self.model.tokens.device)
+        return interleaved({"": lambda: float(self.model(ids).sum())}, rounds=3)[""]
+
+    @cached_property
+    @torch.inference_mode()
     def speed(self) -> float:
         """Operations per second, from one real pass."""
         length = min(2048, max((p.length for passes in self.parts.values() for p in passes), default=1))
@@ -52,7 +60,7 @@ class Work:
             length //= 2
         rows = max(1, int(min(4096 // length, TIMED // self._flops(Passes(1, length, length / 4)))))
         ids, times = torch.ones(rows, length, dtype=torch.long, device=self.model.tokens.device), [0.0]
-        self.model.hidden(ids[:1, :2])  # which may first build the kernels
+        _ = self.call_seconds  # first, since it may build the kernels
         while len(times) < 4 and sum(times) < 4:  # the first pass also wakes the libraries
             began, scored = time.perf_counter(), -max(1, length // 4)
             float(token_losses(self.model, self.model.hidden(ids)[:, scored:], ids[:, scored:]).sum())
@@ -63,7 +71,7 @@ class Work:
         """What --dry-run returns."""
         rows: list[dict[str, Any]] = [
             {"part": name, "tokens": round(sum(p.times * p.length for p in passes))}
-            | {"seconds": self.flops[name] / self.speed}
+            | {"seconds": self.flops[name] / self.speed + sum(p.calls for p in passes) * self.call_seconds}
             for name, passes in self.parts.items()
         ]
         seconds = sum(row["seconds"] for row in rows)

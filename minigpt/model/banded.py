@@ -154,11 +154,14 @@ def _sights(o: Operands, rows: slice, dtype: torch.dtype) -> Iterator[Sight]:
             k.new_zeros(1, 1) if band.bias is None else band.bias[:, behind.clamp(0, band.bias.shape[1] - 1)]
         )
         line = line.to(dtype).where((behind >= band.start) & (behind < (band.stop or total)), -math.inf)
-        offset = line.unfold(1, end - oldest, 1).flip(1)[None]
+        upwards = torch.arange(
+            total - first - 1, -1, -1, device=k.device
+        )  # `flip` would transpose it in memory
+        offset = line.unfold(1, end - oldest, 1).index_select(1, upwards)[None]
         if o.key_bias is not None:  # minus the query's own, in two parts, so that large ones lose nothing
-            exact = o.key_bias[:, oldest:end].mT[:, :, None]
-            rough, own = exact.to(dtype), o.key_bias[:, first:total].mT[..., None].to(dtype)
-            offset = offset + ((rough - own) + (exact - rough).to(dtype))
+            exact = o.key_bias[:, oldest:end].mT.contiguous()[:, :, None]
+            rough, own = exact.to(dtype), o.key_bias[:, first:total].mT.contiguous()[..., None].to(dtype)
+            offset = (rough - own).add_((exact - rough).to(dtype)).add_(offset)
         seen = slice(oldest, end)
         q, k, v = (x.transpose(1, 2).to(dtype) for x in (q[:, rows], k[:, seen], o.v[:, seen]))
         yield Sight(seen, q, k, v, offset)

@@ -57,6 +57,8 @@ def linear_classifier(fitted: Tensor, classes: Tensor, scored: Tensor) -> Tensor
 
 def meaning(findings: Findings) -> str:
     best = min(findings["rows"], key=lambda row: row["error"])
+    if best["error"] > 0.95 * findings["blind_error"]:
+        return "No layer shows a token's position: the probe does no better than a blind guess."
     return (
         f"Position is easiest to read after layer {best['layer']}, to within {best['error']:.0f} tokens. "
         f"An error near {findings['blind_error']:.0f} means that a layer does not show it."

@@ -29,7 +29,7 @@ MODULES = {
 }
 NEEDS_OUR_LAYERS = ("position", "bands", "attention", "decoding")
 SMALLER = "give fewer --probes, fewer --lengths (such as 1x 2x), fewer --scalings, or --samples 2"
-SENTENCE = 25  # tokens, for the estimate
+SENTENCE, SENTENCE_LENGTHS = 25, 40  # for the estimate: its tokens, and how many lengths there are
 
 
 class Probed(Displayed):
@@ -93,12 +93,20 @@ def _passes(name: str, c: ProbeContext, is_large: bool) -> list[Passes]:
     endings = 2 * n * sum(distance < length for length in lengths for distance in distances)
     return {
         "order": [Passes(lines * 4 * n * (len(order.SPANS) + 2), trained)],
-        "pairs": [Passes(lines * sentences, SENTENCE, SENTENCE)],
+        "pairs": [
+            Passes(lines * sentences, SENTENCE, SENTENCE, lines * min(sentences, 8 * SENTENCE_LENGTHS))
+        ],
         "position": [Passes(4 * n, trained)],
-        "bands": [Passes(6 * n, trained, trained / 2), Passes(96 * n, SENTENCE, SENTENCE)]
+        "bands": [
+            Passes(6 * n, trained, trained / 2),
+            Passes(96 * n, SENTENCE, SENTENCE, 6 * SENTENCE_LENGTHS + 9 * n),
+        ]
         * c.model.scheme.takes_scalings,
         "attention": [Passes(1.5 * max(1, n // 4), length) for length in lengths],
-        "recall": [*(Passes(max(2, n), length) for length in lengths), Passes(2 * endings, passage, passage)],
+        "recall": [
+            *(Passes(max(2, n), length) for length in lengths),
+            Passes(endings, passage, passage, 2 * endings),
+        ],
         "passkey": [Passes(3 * n, length) for length in [trained, *lengths * is_large]],
         "decoding": [Passes(2 + 2000 * n / length, length) for length in lengths],
     }[name]
