@@ -74,18 +74,22 @@ def conclusion(models: list[Results], rows: list[Row]) -> str:
     if not (scored := [row for row in rows if row[metric] is not None]):
         return "Nothing could be measured. The notes below say why."
     key = across(rows) if len(models) > 1 else "length"
-    place = max(row[key] for row in scored)
-    last = [row for row in scored if row[key] == place]
-    best = (max if metric == "accuracy" else min)(last, key=lambda row: row[metric])
-    at = f"{place:,} tokens" if key == "length" else f"{place:.3g}×"
-    at += f" ({place / models[0]['training_length']:.3g}×)" if len(models) == 1 else ""
-    value = shown(best, metric, form, interval=False)
-    lines = [
-        f"At {at}, {best['label']} has the best {name}: {value}."
-        if len(last) > 1
-        else f"At {at}, the {name} of {best['label']} is {value}."
-    ]
-    lines = lines if share_a_text(models) else [f"At {at}:"]
+
+    def best_at(place: float) -> tuple[list[Row], Row, str]:
+        there = [row for row in scored if row[key] == place]
+        best = (max if metric == "accuracy" else min)(there, key=lambda row: row[metric])
+        at = f"{place:,} tokens" if key == "length" else f"{place:.3g}× of each model's own length"
+        at += f" ({place / models[0]['training_length']:.3g}×)" if len(models) == 1 else ""
+        value = shown(best, metric, form, interval=False)
+        if not share_a_text(models):
+            return there, best, f"At {at}:"
+        if len(there) == 1:
+            return there, best, f"At {at}, the {name} of {best['label']} is {value}."
+        return there, best, f"At {at}, {best['label']} has the best {name}: {value}."
+
+    first, place = (pick(row[key] for row in scored) for pick in (min, max))
+    last, best, sentence = best_at(place)
+    lines = [best_at(first)[2]] * (len(models) > 1 and first != place and share_a_text(models)) + [sentence]
     for row in last if len(last) <= 3 else [best] + [last[0]] * (last[0] is not best):
         if row.get("ratio") and row["ratio"] != 1:
             is_unclear = row["ratio_low"] is not None and row["ratio_low"] <= 1 <= row["ratio_high"]

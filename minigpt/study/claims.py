@@ -19,7 +19,7 @@ BARBERO = "Barbero et al., arXiv 2410.06205"
 VASWANI = "Vaswani et al., arXiv 1706.03762"
 TUTORIALS = "Common in tutorials"
 SECOND_HAND = " (numbers taken second-hand)"
-EXTENDABLE = " It needs a RoPE model that copies, and whose unscaled perplexity at least doubles at 4×."
+EXTENDABLE = " It needs a RoPE model that copies, and whose unscaled perplexity rises by half at 4×."
 TWO_BUDGETS = " It needs two budgets, and is inconclusive if over half of the gap closes between them."
 ROLES = (
     "On task:roles, where a bag of words scores 50%, a model of {} stays near chance. It needs a budget "

@@ -7,7 +7,7 @@ from minigpt.study.observations import Variant
 from minigpt.study.statistics import BySeed
 
 NOTHING = BySeed({})
-BREAKS = 2  # perplexity at 4× relative to 1×, unscaled
+BREAKS = 1.5  # perplexity at 4× relative to 1×, unscaled
 SCHEME = ("pos", "pos_scale", "pos_lr")  # a preset may give each scheme its own
 CODE = "sympy-source"
 

@@ -160,7 +160,7 @@ class Perplexity:
         lowest = min(row["mean"] for row in rows)
         at_first = max(row["mean"] for row in rows if row["place"] == min(other["place"] for other in rows))
         ceiling = (
-            max(2.5 * lowest, min(1.5 * at_first, 6 * lowest))
+            max(2.5 * lowest, min(2 * at_first, 6 * lowest))
             if is_perplexity
             else lowest + (2 if kind == "learning" else 2.5)
         )

@@ -7,7 +7,7 @@ from typing import Any
 
 import matplotlib
 from matplotlib.figure import Figure
-from matplotlib.ticker import MaxNLocator, NullLocator
+from matplotlib.ticker import LogLocator, MaxNLocator, NullLocator
 
 from minigpt.figures import COLOURS, heat_maps, legend, new_figure, plot_lines, rendered
 from minigpt.probes.recall import COPIES
@@ -99,6 +99,11 @@ def curves(
     )  # room for narrow bands
     axes.set_ylim(low - 0.04 * (high - low) - 1e-3, high + 0.04 * (high - low) + 1e-3)
     axes.yaxis.set_major_locator(MaxNLocator(6))
+    if y == "perplexity" and high > 3 * low:  # or the best lines would lie on one another
+        axes.set(yscale="log", ylim=(0.95 * low, 1.05 * high))
+        axes.yaxis.set_major_locator(LogLocator(subs=(1, 1.5, 2, 3, 5, 7)))
+        axes.yaxis.set_major_formatter("{x:,.10g}")
+        axes.yaxis.set_minor_locator(NullLocator())
     if trained:
         axes.set_xscale("log", base=2)
         axes.axvline(trained, color="grey", linewidth=0.8)
@@ -133,8 +138,9 @@ def trade_off(points: dict[str, tuple[float, float]], multiple: int) -> Figure:
         axes.plot([ratio], [gain], label=name, markersize=8, alpha=0.85, **look)
     axes.axvline(1, color="grey", linewidth=0.8)
     axes.axhline(COPIES, color="grey", linewidth=0.8)
-    axes.set_xscale("log", base=2)
-    axes.xaxis.set_major_formatter("{x:,.10g}")
+    if max(ratio for ratio, _ in points.values()) > 4:
+        axes.set_xscale("log", base=2)
+        axes.xaxis.set_major_formatter("{x:,.10g}")
     axes.set(xlabel=f"perplexity at {multiple}× relative to 1×", ylabel="far recall (nats per token)")
     legend(figure, axes, loc="outside lower center", ncols=2, fontsize=9.5)
     return figure

@@ -197,7 +197,8 @@ class SweepState:
         )
         done = begun + sum(work.get(name, 0) for name in self.seconds)
         left = sum(work.get(job.name, 0) for job in self.left()) - begun
-        return f". About {duration((self._shown - self._began) * left / done)} left" if done and left else ""
+        is_telling = left and done > min(left, max(work.values())) / 5  # at first, starting up would count
+        return f". About {duration((self._shown - self._began) * left / done)} left" if is_telling else ""
 
     def index(self) -> dict[str, Any]:
         """Only what the sweep file asks for now, so that nothing stale reaches a report."""
