@@ -158,11 +158,11 @@ def _rank(pos: str) -> int:
 
 def _name_among(arm: Arm, kin: list[Arm]) -> str:
     """Its scheme, and whatever else sets it apart. A default goes unsaid only if most others have it."""
-    own = arm.named
+    own, on_its_text = arm.named, [other for other in kin if other.named["data"] == arm.named["data"]]
     usual = asdict(new_settings({"data": f"task:{arm.task}"} if arm.task else {}))
 
     def tells(name: str) -> bool:
-        readers = [other for other in kin if name not in ignored_settings(other["pos"])]
+        readers = [other for other in on_its_text if name not in ignored_settings(other["pos"])]
         alike = sum(other.named[name] == own[name] for other in readers)
         if arm not in readers:
             return own[name] != usual.get(name)

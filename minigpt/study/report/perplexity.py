@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 from minigpt.study.arms import Arm, value_words
 from minigpt.study.effects import Family, axes, nearest
+from minigpt.study.observations import Variant
 from minigpt.study.report import plots
 from minigpt.study.report.document import Element, Paragraph, Picture, Section
 from minigpt.study.report.lines import (
@@ -119,6 +120,12 @@ class Perplexity:
     def _extended(self, lines: list[Line]) -> Iterator[Panel]:
         """Each model that was scaled, and the fine-tunes beside their parents."""
         scaled = list(dict.fromkeys(line.arm for line in lines if line.variant))
+        if len(scaled) > 1:  # a window alone is a level line, which the table shows
+            scaled = [
+                arm
+                for arm in scaled
+                if {x.variant for x in lines if x.arm is arm} - {None, Variant("window")}
+            ]
         for arm in scaled:
             name = _slug(
                 "scalings", arm.label if len(scaled) > 1 and arm is not self._family(arm).baseline else ""
