@@ -9,11 +9,15 @@ Row = dict[str, Any]
 
 def table(header: list[str], rows: list[list[str]], prose: bool = False) -> str:
     """Every column but the first holds numbers, and is aligned to the right, unless the table is `prose`."""
-    widths = [max(3, *map(_width, column)) for column in zip(header, *rows, strict=True)]
+    widths = [max(3, *map(text_width, column)) for column in zip(header, *rows, strict=True)]
     rule = ["-" * widths[0], *("-" * (width - 1) + ("-" if prose else ":") for width in widths[1:])]
 
     def padded(cell: str, width: int, to_the_left: bool) -> str:
-        return cell + " " * (width - _width(cell)) if to_the_left else " " * (width - _width(cell)) + cell
+        return (
+            cell + " " * (width - text_width(cell))
+            if to_the_left
+            else " " * (width - text_width(cell)) + cell
+        )
 
     def line(cells: list[str]) -> str:
         rest = [padded(cell, width, prose) for cell, width in zip(cells[1:], widths[1:], strict=True)]
@@ -22,7 +26,7 @@ def table(header: list[str], rows: list[list[str]], prose: bool = False) -> str:
     return "\n".join(map(line, [header, rule, *rows]))
 
 
-def _width(text: str) -> int:
+def text_width(text: str) -> int:
     """In a terminal, a character of Chinese or Japanese takes two columns."""
     return sum(1 + (unicodedata.east_asian_width(c) in "WF") for c in text)
 

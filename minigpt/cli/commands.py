@@ -55,9 +55,8 @@ class ScaledModelFlags(ModelFlags):
 
 
 def parse(flags: type[Parsed], command: str, argv: list[str]) -> Parsed:
-    return parse_flags(flags, argv, launcher(command), runs_code=command != "sweep")[
-        0
-    ]  # which does so itself
+    """A sweep runs its --scheme-file itself."""
+    return parse_flags(flags, argv, launcher(command), runs_code=command != "sweep")[0]
 
 
 def launcher(command: str) -> str:

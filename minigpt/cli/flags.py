@@ -43,10 +43,7 @@ def parse_flags(
         else:
             raise UserError(f"{head} needs a value. If that starts with a hyphen, write {head}=VALUE.")
     parsed = tyro.cli(kind, args=rest + words, prog=program, config=(tyro.conf.DisallowNone,))
-    if runs_code and given.get("scheme_file") not in (
-        None,
-        "None",
-    ):  # first, since it brings names of its own
+    if runs_code and given.get("scheme_file", "None") not in ("", "None"):  # first, since it brings names
         from minigpt.positions.own_code import run_scheme_file
 
         run_scheme_file(given["scheme_file"])

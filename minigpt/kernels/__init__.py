@@ -28,10 +28,7 @@ Plain = Callable[..., Tensor]
 
 ENABLED = os.environ.get("MINIGPT_KERNELS") != "0"
 LARGEST_HEAD = 512  # attention keeps a few tiles of this width on the stack
-LARGEST_FUSED, WIDEST_FUSED = (
-    2**20,
-    160,
-)  # the output layer's weights, and its width. Past them, MKL is as quick
+LARGEST_FUSED, WIDEST_FUSED = 2**20, 160  # an output layer's weights and width. Past them, MKL is as quick
 QUERY_BLOCK = 256  # scores are never held for more queries than this
 
 
@@ -71,17 +68,16 @@ def _rotate_pairs(plain: Plain, x: Tensor, cos: Tensor, sin: Tensor, adjacent: b
 
 def _is_small(hidden: Tensor, weight: Tensor) -> bool:
     is_small = weight.numel() <= LARGEST_FUSED and weight.shape[1] <= WIDEST_FUSED
-    return (
-        is_small and not Products.in_bf16 and hidden.numel() >= 16 * weight.shape[1] and fit(hidden, weight)
-    )
+    fills_a_vector = hidden.numel() >= 16 * weight.shape[1]
+    return is_small and fills_a_vector and not Products.in_bf16 and fit(hidden, weight)
 
 
 def _token_losses(plain: Plain, model: Any, hidden: Tensor, targets: Tensor) -> Tensor:
-    if hasattr(model, "head") and _is_small(hidden, model.output_weight):  # and only a product
-        return output_loss(hidden.flatten(0, -2), model.output_weight, targets.flatten(), False)[0].view(
-            targets.shape
-        )
-    return plain(model, hidden, targets)
+    is_ours = hasattr(model, "head")  # others may do more to their logits than one product
+    if not (is_ours and _is_small(hidden, model.output_weight)):
+        return plain(model, hidden, targets)
+    [losses] = output_loss(hidden.flatten(0, -2), model.output_weight, targets.flatten(), gradients=False)
+    return losses.view(targets.shape)
 
 
 def _loss_and_gradients(plain: Plain, hidden: Tensor, weight: Tensor, targets: Tensor, rowwise: Any) -> Any:

@@ -154,9 +154,7 @@ def _sights(o: Operands, rows: slice, dtype: torch.dtype) -> Iterator[Sight]:
             k.new_zeros(1, 1) if band.bias is None else band.bias[:, behind.clamp(0, band.bias.shape[1] - 1)]
         )
         line = line.to(dtype).where((behind >= band.start) & (behind < (band.stop or total)), -math.inf)
-        upwards = torch.arange(
-            total - first - 1, -1, -1, device=k.device
-        )  # `flip` would transpose it in memory
+        upwards = torch.arange(total - first - 1, -1, -1, device=k.device)  # `flip` is far slower
         offset = line.unfold(1, end - oldest, 1).index_select(1, upwards)[None]
         if o.key_bias is not None:  # minus the query's own, in two parts, so that large ones lose nothing
             exact = o.key_bias[:, oldest:end].mT.contiguous()[:, :, None]

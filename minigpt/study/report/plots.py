@@ -13,7 +13,7 @@ from minigpt.figures import COLOURS, heat_maps, legend, new_figure, plot_lines, 
 from minigpt.probes.recall import COPIES
 from minigpt.study.arms import Arm
 from minigpt.study.report.lines import Line, rows_of
-from minigpt.tables import Row
+from minigpt.tables import Row, text_width
 
 BLUE, VERMILION, GREEN, PINK, ORANGE, SKY, BLACK = COLOURS
 SCHEME_COLOURS = {
@@ -84,19 +84,14 @@ def curves(
     short = {name: ", ".join(part for part in own if part not in shared) for name, own in parts.items()}
     if not all(short.values()) or len(set(short.values())) < len(short):
         shared, short = [], {name: name for name in looks}
-    widest = (
-        max(len(name.encode()) + len(name) for name in short.values()) // 2
-    )  # a wide character counts twice
+    widest = max(map(text_width, short.values()))
     columns = 3 if widest < 17 else 2 if widest < 30 else 1
     figure, [axes] = new_figure(width=6, height=3.9 + 0.25 * -(-len(looks) // columns) * -(-widest // 36))
     bottom, top = min(row["mean"] for row in rows), min(max(row["mean"] for row in rows), ceiling)
     rows = [row | {"label": short[row["label"]]} for row in rows]
     plot_lines(axes, rows, "place", "mean", {short[name]: look for name, look in looks.items()}, top)
     ends = [row[key] for row in rows for key in ("mean_low", "mean_high") if row.get(key) is not None]
-    low, high = (
-        max(min([bottom, *ends]), 0.9 * bottom),
-        min(max([top, *ends]), 1.1 * top),
-    )  # room for narrow bands
+    low, high = max(min([bottom, *ends]), 0.9 * bottom), min(max([top, *ends]), 1.1 * top)  # for the bands
     axes.set_ylim(low - 0.04 * (high - low) - 1e-3, high + 0.04 * (high - low) + 1e-3)
     axes.yaxis.set_major_locator(MaxNLocator(6))
     if y == "perplexity" and high > 3 * low:  # or the best lines would lie on one another
