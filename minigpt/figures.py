@@ -120,6 +120,10 @@ def as_png(figure: Figure, title: str = "") -> bytes:
 
 
 def rendered(figure: Figure, **how: Any) -> bytes:
+    from matplotlib.text import Text
+
+    for text in figure.findobj(Text):  # a path need not be Unicode
+        text.set_text(text.get_text().encode(errors="replace").decode())
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Glyph .* missing")  # a name may be in any script
         figure.savefig(image := io.BytesIO(), **how)

@@ -97,8 +97,10 @@ def home(documents, tmp_path_factory):
         patch.setattr("minigpt.training.recorder.FolderRecorder.draw_loss", lambda self, pos: None)
         patch.setattr("datasets.config.HF_DATASETS_CACHE", folder / "datasets")
         claims = json.dumps([dict.fromkeys(("id", "rule", "verdict", "parts"))])
-        texts = {"claims.json": claims, "report.md": "A report"}
-        patch.setattr(writing, "_files", lambda record: {"results.json": writing.as_json(record)} | texts)
+        texts = {"claims.json": claims, "report.md": "A report", "results.csv": ""}
+        patch.setattr(
+            writing, "_files", lambda record: ({"results.json": writing.as_json(record)} | texts, [])
+        )
         Path("text").mkdir()
         Path("text/train.txt").write_text(
             "\n".join(p.read_text("utf-8") for p in sorted(documents.iterdir())), "utf-8"
@@ -155,7 +157,7 @@ def test_a_kernel_library_that_is_cut_short_is_built_again(tmp_path):
     whole = Path(kernels.library()._name)
     (cut := tmp_path / whole.relative_to(whole.parents[2])).parent.mkdir(parents=True)
     cut.write_bytes(whole.read_bytes()[:5000])
-    code = "from minigpt.kernels import library; assert library().attention_tile()"
+    code = "from minigpt.kernels import library; assert library().tile_size()"
     subprocess.run(
         [sys.executable, "-c", code], env=os.environ | {"MINIGPT_CACHE": str(tmp_path)}, check=True
     )

@@ -88,6 +88,7 @@ def test_a_name_that_is_not_utf8(tiny, documents, tmp_path, capsys):
         ["evaluate", "--data", str(data), "--lengths", "1x"],
         ["probe", "--probes", "order"],
         ["generate"],
+        ["inspect"],
     ):
         assert main([command[0], str(odd / "run"), *command[1:]]) == 0
     assert main(["report", str(odd / "run"), "--out", str(odd / "report")]) == 0

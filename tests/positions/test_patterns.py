@@ -67,7 +67,7 @@ def test_a_pattern_is_saved_tuned_and_probed_but_not_exported(tiny, tmp_path):
     assert unscaled == yarn != logn and "do not rotate" in results["notes"][-1]
     found = minigpt.probe(run, probes=["attention", "order", "bands"], samples=2)["probes"]
     assert all(findings["applies"] for findings in found.values())
-    with pytest.raises(minigpt.UserError, match="no --window"):
+    with pytest.raises(minigpt.UserError, match="--qk-norm with --nope-every"):
         minigpt.export(run, tmp_path / "export")
 
 
