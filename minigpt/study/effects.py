@@ -4,7 +4,7 @@ import math
 import statistics
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import partial
+from functools import cached_property, partial
 from typing import Any, NamedTuple
 
 from minigpt.errors import UserError
@@ -54,17 +54,21 @@ class Family:
     def title(self) -> str:
         return f"{self.text}, fine-tunes" if self.baseline.is_tuned else self.text
 
+    @cached_property
+    def axes(self) -> dict[str, list[dict[Any, Arm]]]:
+        return axes(self.arms, self.baseline)
+
     def effects(self) -> list[Effect]:
         found = (
             self._effect(axis, groups, metric)
-            for axis, groups in axes(self.arms, self.baseline).items()
+            for axis, groups in self.axes.items()
             for metric in self._metrics(axis)
         )
         return [effect for effect in found if effect]
 
     def scope(self, axis: str) -> str:
         """Where this axis was varied, if that was under only some values of another."""
-        found, limits = axes(self.arms, self.baseline), []
+        found, limits = self.axes, []
         arms = [arm for group in found[axis] for arm in group.values()]
         for other in found:
             values = list(dict.fromkeys(arm.named[other] for arm in _readers(arms, other)))

@@ -125,15 +125,17 @@ def _measured(path: Path) -> Iterator[Record]:
             if home := next((h for h in homes if Run.open(h).record["id"] == found["run_id"]), None):
                 yield _run(home, [(path, found)])
             else:
-                kept = _shareable({key: value for key, value in found.items() if key != "folder"})
                 yield {
                     "runs": [],
-                    "models": [{"name": _without_folder(found["model"]), "measurements": [kept]}],
+                    "models": [
+                        {"name": _without_folder(found["model"]), "measurements": [_shareable(found)]}
+                    ],
                 }
 
 
 def _shareable(found: Record) -> Record:
-    return found | {key: _without_folder(found.get(key)) for key in ("data", "pairs")}
+    kept = {key: value for key, value in found.items() if key != "folder"}
+    return kept | {key: _without_folder(found.get(key)) for key in ("data", "pairs")}
 
 
 def _sweep(folder: Path) -> list[Record]:
@@ -179,7 +181,7 @@ def _run(folder: Path, results: Sequence[tuple[Path, Record | None]]) -> Record:
     }
     for path, part in results:
         with _reading(path, AGAIN) as whole:
-            found = {key: value for key, value in (part or whole).items() if key != "folder"}
+            found = part or whole
             if (found["run_id"], found.get("step")) == (run.record["id"], run.settings.steps):
                 record["measurements"].append(_shareable(found))
             else:

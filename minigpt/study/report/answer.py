@@ -1,7 +1,7 @@
 """The report's first section: what varied, what each setting did, the main plot and the main table."""
 
 from minigpt.study.arms import Arm, value_words
-from minigpt.study.effects import Effect, Family, axes, difference, lengths_scored, loss_at
+from minigpt.study.effects import Effect, Family, difference, lengths_scored, loss_at
 from minigpt.study.report.document import Element, Paragraph, Section, Table
 from minigpt.study.report.lines import cell
 from minigpt.study.statistics import BySeed, Estimate
@@ -31,7 +31,7 @@ def answer(families: list[Family], pictures: list[Element]) -> Section:
 def _what_varied(families: list[Family]) -> str:
     varied: dict[str, dict[str, None]] = {}
     for family in families:
-        for axis, groups in axes(family.arms, family.baseline).items():
+        for axis, groups in family.axes.items():
             varied.setdefault(axis, {}).update(
                 dict.fromkeys(value_words(v) for group in groups for v in group)
             )
