@@ -9,12 +9,12 @@ from typing import TypeGuard, cast
 from torch import nn
 
 from minigpt.data import Tokenizer
-from minigpt.devices import pick_device
-from minigpt.errors import UserError
-from minigpt.files import PathLike
 from minigpt.model.transformer import Transformer
 from minigpt.runs import migrations
 from minigpt.runs.folder import Run
+from minigpt.support.devices import pick_device
+from minigpt.support.errors import UserError
+from minigpt.support.files import PathLike
 
 Model = PathLike | Transformer | tuple[Transformer, Tokenizer]
 

@@ -8,8 +8,8 @@ from collections.abc import Callable
 from dataclasses import dataclass, fields, replace
 from typing import Any, Literal, TypeVar, get_args, get_origin
 
-from minigpt.config import SourceSettings, flag, part, require, require_at_least, require_positive
-from minigpt.errors import UserError, choice, spelt
+from minigpt.settings import SourceSettings, flag, part, require, require_at_least, require_positive
+from minigpt.support.errors import UserError, choice, spelt
 
 Result = TypeVar("Result")
 Protocol = Literal["same-targets", "chunks", "sliding"]

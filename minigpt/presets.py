@@ -12,9 +12,9 @@ from typing import Any, Literal, get_args, get_origin, get_type_hints
 
 from pydantic import TypeAdapter, ValidationError
 
-from minigpt.config import Settings, flag, shown
-from minigpt.errors import UserError, spelt, unknown
-from minigpt.files import shipped
+from minigpt.settings import Settings, flag, shown
+from minigpt.support.errors import UserError, spelt, unknown
+from minigpt.support.files import shipped
 
 Assignments = str | dict[str, Any] | Sequence[Any]
 LARGEST_FILE = 1_000_000

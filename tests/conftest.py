@@ -29,8 +29,8 @@ def pytest_collection_modifyitems(config, items):
 
 
 def pytest_sessionstart(session):
-    from minigpt.devices import pick_device
-    from minigpt.errors import UserError
+    from minigpt.support.devices import pick_device
+    from minigpt.support.errors import UserError
 
     try:
         pick_device(session.config.getoption("--device"))

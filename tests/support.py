@@ -5,8 +5,8 @@ from pathlib import Path
 import torch
 from safetensors.torch import load
 
-from minigpt.config import ModelSettings
 from minigpt.model.transformer import Transformer
+from minigpt.settings import ModelSettings
 
 ROOT = Path(__file__).parents[1]
 DEVICE = os.environ["MINIGPT_TEST_DEVICE"]  # pytest --device

@@ -1,5 +1,5 @@
 from minigpt.bench import speed
-from minigpt.config import ModelSettings
+from minigpt.settings import ModelSettings
 from minigpt.training import resolve
 
 

@@ -16,8 +16,8 @@ from support import ROOT, VOCAB, as_flags, random_model
 
 import minigpt
 from minigpt.cli import COMMANDS, main
-from minigpt.config import Settings
 from minigpt.presets import preset_names, read_config
+from minigpt.settings import Settings
 
 
 def assert_refused(argv, remedy, capsys):

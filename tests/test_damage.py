@@ -16,8 +16,8 @@ from hypothesis import strategies as st
 
 import minigpt
 from minigpt import kernels
-from minigpt.study.report import writing
-from minigpt.study.sweep import jobs, session
+from minigpt.report import writing
+from minigpt.sweep import jobs, session
 
 SWEEP = """evaluate = { lengths = ["1x"], scalings = ["none"] }
 probe = { probes = ["order"], samples = 2 }
@@ -94,8 +94,8 @@ def home(documents, tmp_path_factory):
         patch.chdir(folder)
         patch.setenv("MINIGPT_CACHE", str(folder / "cache"))
         patch.setattr(session, "run_locally", in_this_process)
-        patch.setattr("minigpt.evaluation.display.files", lambda results: {})
-        patch.setattr("minigpt.probes.probing._plots", lambda results: {})
+        patch.setattr("minigpt.measure.evaluation.display.files", lambda results: {})
+        patch.setattr("minigpt.measure.probes.probing._plots", lambda results: {})
         patch.setattr("minigpt.training.recorder.FolderRecorder.draw_loss", lambda self, pos: None)
         patch.setattr("datasets.config.HF_DATASETS_CACHE", folder / "datasets")
         claims = json.dumps([dict.fromkeys(("id", "rule", "verdict", "parts"))])

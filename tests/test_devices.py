@@ -5,7 +5,7 @@ import shutil
 import pytest
 import torch
 
-from minigpt.devices import pick_device
+from minigpt.support.devices import pick_device
 
 
 @pytest.fixture(autouse=True)

@@ -6,8 +6,8 @@ from support import SCALINGS, assert_close, random_model
 from transformers import TopKLogitsWarper, TopPLogitsWarper
 
 import minigpt
-from minigpt import generation
 from minigpt.cli import main
+from minigpt.model import generation
 
 
 def assert_greedy_without_a_cache(model):

@@ -14,7 +14,7 @@ from support import as_flags
 import minigpt
 from minigpt.cli import main
 from minigpt.data import TokenStore
-from minigpt.evaluation import protocols
+from minigpt.measure import protocols
 from minigpt.runs.checkpoints import read_tensors, write_tensors
 
 HUNDRED = list(range(1, 101))

@@ -11,10 +11,10 @@ from support import undo_last_save
 
 import minigpt
 from minigpt.cli import main
-from minigpt.evaluation import lengths
+from minigpt.measure.evaluation import evaluate as lengths
 from minigpt.positions.own_code import run_scheme_file
+from minigpt.report import writing
 from minigpt.runs.checkpoints import latest_checkpoint, save_weights
-from minigpt.study.report import writing
 
 SCHEME = """\
 import minigpt

@@ -2,10 +2,10 @@
 
 from typing import Any
 
-from minigpt.config import ModelSettings, Settings
-from minigpt.errors import UserError
 from minigpt.model.transformer import Transformer
 from minigpt.positions.scheme import BUILT_IN
+from minigpt.settings import ModelSettings, Settings
+from minigpt.support.errors import UserError
 
 SCALINGS = ("yarn", "dynamic", "rerope+logn", "self-extend", "auto", "window")  # one of each kind
 MISSING = "this benchmark compares with {}. Install it with: pip install {}"

@@ -15,9 +15,9 @@ from pathlib import Path
 import numpy as np
 
 from minigpt import data
-from minigpt.config import DataSettings, Settings
-from minigpt.tables import table
-from minigpt.timing import interleaved
+from minigpt.settings import DataSettings, Settings
+from minigpt.support.tables import table
+from minigpt.support.timing import interleaved
 
 LENGTHS = (256, 8192, 16_384, 32_768)
 CASES = ("rope", "alibi", "t5", "fox", "rope, rerope+logn", "rope, self-extend")
@@ -54,8 +54,8 @@ def _score_window(case: str, length: int) -> float:
     import torch  # here, since preparing text is measured without it
 
     from minigpt.bench.models import variants
-    from minigpt.devices import reuse_freed_memory
     from minigpt.model.loss import token_losses
+    from minigpt.support.devices import reuse_freed_memory
 
     reuse_freed_memory()
     torch.set_grad_enabled(False)

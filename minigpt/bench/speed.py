@@ -12,13 +12,13 @@ from torch import Tensor, nn
 
 from minigpt.bench import models
 from minigpt.bench.models import variants
-from minigpt.config import ModelSettings, Settings
-from minigpt.generation import sample
 from minigpt.kernels.products import precision
 from minigpt.model.banded import as_banded
+from minigpt.model.generation import sample
 from minigpt.model.transformer import Transformer
-from minigpt.tables import table
-from minigpt.timing import interleaved
+from minigpt.settings import ModelSettings, Settings
+from minigpt.support.tables import table
+from minigpt.support.timing import interleaved
 from minigpt.training.distributed import SummedLoss
 from minigpt.training.loop import with_compiled_blocks
 from minigpt.training.resolve import settled_precision

@@ -7,7 +7,7 @@ import os
 import sys
 
 from minigpt import __version__
-from minigpt.errors import Interrupted, UserError, note, readers_may_leave, unknown
+from minigpt.support.errors import Interrupted, UserError, note, readers_may_leave, unknown
 
 COMMANDS = {
     "train": "train a model, fine-tune one, or resume a run",

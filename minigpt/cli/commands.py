@@ -15,9 +15,6 @@ import tyro
 
 import minigpt
 from minigpt.cli.flags import parse_flags
-from minigpt.config import Settings, part
-from minigpt.errors import Incomplete, UserError, note
-from minigpt.files import as_argument
 from minigpt.options import (
     EvaluateOptions,
     InspectOptions,
@@ -26,6 +23,9 @@ from minigpt.options import (
     SamplingOptions,
     SweepOptions,
 )
+from minigpt.settings import Settings, part
+from minigpt.support.errors import Incomplete, UserError, note
+from minigpt.support.files import as_argument
 
 Parsed = TypeVar("Parsed")
 Benchmark = Literal["step", "attention", "decode", "memory", "startup", "prepare"]
@@ -294,7 +294,7 @@ def bench(argv: list[str]) -> None:
     import torch
 
     from minigpt.bench import resources, speed
-    from minigpt.devices import pick_device, reuse_freed_memory
+    from minigpt.support.devices import pick_device, reuse_freed_memory
 
     reuse_freed_memory()  # for the peers as for us
     device, simd = pick_device(flags.device), torch.backends.cpu.get_cpu_capability()

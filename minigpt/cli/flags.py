@@ -6,9 +6,9 @@ from typing import Any, TypeVar, get_origin, get_type_hints
 
 import tyro
 
-from minigpt.config import flag
-from minigpt.errors import UserError
 from minigpt.presets import blaming, split_list, typed
+from minigpt.settings import flag
+from minigpt.support.errors import UserError
 
 Parsed = TypeVar("Parsed")
 WHOLE = ("text", "grid", "baseline", "models")  # lists whose items may hold commas

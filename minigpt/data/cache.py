@@ -13,8 +13,8 @@ from typing import IO
 
 import numpy as np
 
-from minigpt.errors import UserError, note
-from minigpt.files import cache_folder, write_atomically
+from minigpt.support.errors import UserError, note
+from minigpt.support.files import cache_folder, write_atomically
 
 # Raise this whenever the same input would give other tokens, so that older entries are passed over.
 CACHE_VERSION = 3

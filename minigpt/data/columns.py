@@ -9,7 +9,7 @@ from itertools import islice
 from typing import Any
 
 from minigpt.data.texts import Piece
-from minigpt.errors import UserError
+from minigpt.support.errors import UserError
 
 USUAL_NAMES = ("text", "content", "body", "document", "article", "story", "sentence")
 

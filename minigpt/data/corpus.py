@@ -9,7 +9,6 @@ from pathlib import Path
 
 import numpy as np
 
-from minigpt.config import DataSettings, SourceSettings
 from minigpt.data import vocabularies
 from minigpt.data.cache import CACHE_VERSION, TokenStore, digest, find_store, workspace, write_store
 from minigpt.data.encoder import encode_texts, typecode
@@ -19,8 +18,9 @@ from minigpt.data.splits import kept_apart, unseen
 from minigpt.data.tasks import Task, find_task
 from minigpt.data.texts import Piece, Texts
 from minigpt.data.tokenizer import Tokenizer
-from minigpt.errors import UserError, held_warnings, warn
-from minigpt.files import cache_folder, read_json, write_atomically, write_json
+from minigpt.settings import DataSettings, SourceSettings
+from minigpt.support.errors import UserError, held_warnings, warn
+from minigpt.support.files import cache_folder, read_json, write_atomically, write_json
 
 # A run keeps a sketch of its training text: one span in 8, or fewer, so that they take 2 MB at most.
 SKETCHED_EVERY, SKETCHED_SPANS = 8, 1 << 18

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from minigpt.data.columns import Reading, choose_column, matching_columns
 from minigpt.data.textfile import read_lines
-from minigpt.errors import UserError, warn
+from minigpt.support.errors import UserError, warn
 
 DELIMITERS = ",;\t|"
 NO_DELIMITER = "\0"  # a table of one column has none, so its commas are text

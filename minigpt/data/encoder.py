@@ -9,7 +9,7 @@ from functools import partial
 
 from minigpt.data.texts import Piece, Texts
 from minigpt.data.tokenizer import Tokenizer, listed
-from minigpt.errors import warn
+from minigpt.support.errors import warn
 
 BATCH_CHARACTERS = 1 << 18
 MEMO_BYTES = 64_000_000

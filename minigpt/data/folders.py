@@ -11,9 +11,9 @@ from pathlib import Path
 
 from minigpt.data.formats import TABLE_READERS
 from minigpt.data.textfile import format_suffix
-from minigpt.errors import UserError, note, warn
-from minigpt.files import cache_folder
-from minigpt.lock import MARKS, own_names
+from minigpt.support.errors import UserError, note, warn
+from minigpt.support.files import cache_folder
+from minigpt.support.lock import MARKS, own_names
 
 TEXT_SUFFIXES = ("", ".txt", ".text", ".md", ".rst", ".tex", ".raw", ".tokens")
 CODE_SUFFIXES = (

@@ -11,7 +11,7 @@ from minigpt.data.columns import Reading, as_documents, choose_column, locate, r
 from minigpt.data.delimited import read_delimited
 from minigpt.data.textfile import format_suffix, read_lines, read_text, unreadable
 from minigpt.data.texts import Piece
-from minigpt.errors import UserError
+from minigpt.support.errors import UserError
 
 ROWS_AT_ONCE = 64  # few, since a row may be a whole book
 # A raw tab inside a string is unambiguous. No number is used, and Python refuses very long integers.

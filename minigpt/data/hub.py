@@ -16,8 +16,8 @@ from minigpt.data.columns import Reading, as_documents, record_texts
 from minigpt.data.folders import visible_files
 from minigpt.data.local import content_key
 from minigpt.data.texts import Piece, Texts, limited
-from minigpt.errors import Damaged, UserError, note, warn
-from minigpt.files import cache_folder, read_json, write_json
+from minigpt.support.errors import Damaged, UserError, note, warn
+from minigpt.support.files import cache_folder, read_json, write_json
 
 DEFAULT_MEGABYTES = 1000.0
 PART_CHARACTERS, PART_SECONDS = 4_000_000, 10

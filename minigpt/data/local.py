@@ -14,7 +14,7 @@ from minigpt.data.folders import some
 from minigpt.data.formats import read_file
 from minigpt.data.textfile import format_suffix, unreadable
 from minigpt.data.texts import Piece, Texts, limited
-from minigpt.errors import UserError, held_warnings, warn
+from minigpt.support.errors import UserError, held_warnings, warn
 
 SYMPY = "1.14.0"
 NOT_SYMPY_SOURCE = re.compile(

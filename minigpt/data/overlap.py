@@ -21,7 +21,7 @@ import numpy as np
 
 from minigpt.data.cache import file_digest
 from minigpt.data.texts import Texts
-from minigpt.files import write_atomically
+from minigpt.support.files import write_atomically
 
 SPAN = 48  # bytes
 NEAR_COPY = 1 / 3

@@ -10,7 +10,6 @@ from functools import cache
 from pathlib import Path
 from typing import Protocol, cast
 
-from minigpt.config import SourceSettings
 from minigpt.data.columns import Reading
 from minigpt.data.folders import files_by_split, find_files, identity, some
 from minigpt.data.gutenberg import bare_books
@@ -19,9 +18,10 @@ from minigpt.data.local import FileSource, SotuSource, sympy_files
 from minigpt.data.splits import by_content, by_position, kept_apart
 from minigpt.data.tasks import find_task
 from minigpt.data.texts import Texts
-from minigpt.errors import UserError, unknown, warn
-from minigpt.files import shipped
-from minigpt.tables import listing
+from minigpt.settings import SourceSettings
+from minigpt.support.errors import UserError, unknown, warn
+from minigpt.support.files import shipped
+from minigpt.support.tables import listing
 
 SPLITS = ("train", "validation", "test")
 BUILT_IN_TOKENIZERS = ("bpe", "byte", "char")

@@ -7,7 +7,7 @@ import numpy as np
 
 from minigpt.data.overlap import Documents, Sketch, overlap
 from minigpt.data.texts import Texts
-from minigpt.errors import warn
+from minigpt.support.errors import warn
 
 FIRST_HELD_OUT = 5
 HELD_OUT_EVERY = 12

@@ -13,7 +13,7 @@ import numpy as np
 from numpy.random import Generator
 
 from minigpt.data.tokenizer import START_TOKEN
-from minigpt.errors import unknown
+from minigpt.support.errors import unknown
 
 PREFIX = "task:"
 HELD_OUT_EVERY = 8

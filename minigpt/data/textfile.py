@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any, TextIO
 
 from minigpt.data.texts import Piece
-from minigpt.errors import UserError
+from minigpt.support.errors import UserError
 
 BLOCK = 1 << 20
 BYTE_ORDER_MARKS = {  # UTF-32 comes first, since its mark begins with that of UTF-16

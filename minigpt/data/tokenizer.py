@@ -13,7 +13,7 @@ import numpy as np
 import tokenizers
 
 from minigpt.data.cache import digest
-from minigpt.errors import UserError
+from minigpt.support.errors import UserError
 
 START_TOKEN = "<|start|>"
 # What other tokenizers call a token that stands between documents, best first.

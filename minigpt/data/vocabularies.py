@@ -9,7 +9,7 @@ from tokenizers import decoders, models, pre_tokenizers, trainers
 
 from minigpt.data.texts import Texts
 from minigpt.data.tokenizer import START_TOKEN, Tokenizer
-from minigpt.errors import UserError, note, warn
+from minigpt.support.errors import UserError, note, warn
 
 SMALLEST_BPE = 257  # every byte, and the start token
 LARGEST_BPE = 1_000_000

@@ -4,11 +4,11 @@ from typing import Any
 
 from torch import Tensor
 
-from minigpt.config import ModelSettings
-from minigpt.errors import UserError
 from minigpt.hf.rope import GLOBAL, read_rope, write_rope
 from minigpt.model.transformer import Transformer
 from minigpt.positions.layers import layer_kinds
+from minigpt.settings import ModelSettings
+from minigpt.support.errors import UserError
 
 # transformers calls a Mistral with both windowed and global layers a Ministral.
 FAMILIES = ("llama", "mistral", "ministral", "qwen2", "qwen3", "smollm3")

@@ -15,16 +15,16 @@ from safetensors import SafetensorError
 from safetensors.torch import save_file
 from torch import Tensor
 
-from minigpt.config import ModelSettings
 from minigpt.data.tokenizer import Origin, Tokenizer
-from minigpt.errors import UserError, warn
-from minigpt.files import write_atomically
 from minigpt.hf.architecture import HEAD, TOKENS, named_views, write_config
 from minigpt.hf.repository import WEIGHTS
 from minigpt.hf.rope import CARD_LENGTHS, EXACT_LENGTH
 from minigpt.hf.tokenizer import token_files, token_ids
-from minigpt.lock import require_free
 from minigpt.model.transformer import Transformer
+from minigpt.settings import ModelSettings
+from minigpt.support.errors import UserError, warn
+from minigpt.support.files import write_atomically
+from minigpt.support.lock import require_free
 
 ROTATED = ("q_proj.weight", "k_proj.weight", "q_norm.weight", "k_norm.weight", "q_proj.bias", "k_proj.bias")
 

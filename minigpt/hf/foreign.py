@@ -10,14 +10,14 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from minigpt.config import ModelSettings
-from minigpt.devices import require_memory
-from minigpt.errors import UserError, warn
 from minigpt.hf.rope import GLOBAL, KNOWN_KEYS, read_rope, write_rope
 from minigpt.kernels.products import Products
 from minigpt.model.cache import Cache
 from minigpt.positions.scalings import AUTO, Scaling
 from minigpt.positions.scheme import Scheme
+from minigpt.settings import ModelSettings
+from minigpt.support.devices import require_memory
+from minigpt.support.errors import UserError, warn
 
 SCALINGS = ("none", "linear", "ntk", "dynamic", "yarn", "ntk-by-parts", "llama3", "longrope")
 LENGTH_KEYS = ("max_position_embeddings", "max_seq_len", "seq_length", "context_length")

@@ -5,15 +5,15 @@ from typing import Any, cast
 
 import torch
 
-from minigpt.config import ModelSettings
 from minigpt.data.tokenizer import Origin, Tokenizer
-from minigpt.errors import UserError
 from minigpt.hf.architecture import named_views, read_settings, their_names
 from minigpt.hf.foreign import wrapped
 from minigpt.hf.pretrained import load_config, load_network, require_room, using_transformers
 from minigpt.hf.repository import fetch_weights, find_folder
 from minigpt.hf.tokenizer import read_tokenizer
 from minigpt.model.transformer import Transformer
+from minigpt.settings import ModelSettings
+from minigpt.support.errors import UserError
 
 COMPARED_TOKENS = 24
 COMPARED_WINDOW = 4

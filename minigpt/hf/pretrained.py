@@ -10,9 +10,9 @@ from typing import Any
 
 import torch
 
-from minigpt.devices import require_memory
-from minigpt.errors import UserError, warn
 from minigpt.hf.repository import ADAPTER, in_brief, read_json
+from minigpt.support.devices import require_memory
+from minigpt.support.errors import UserError, warn
 
 SAFELY = {"trust_remote_code": False, "local_files_only": True}
 GENERATIVE = ("ForCausalLM", "ForConditionalGeneration")

@@ -7,7 +7,7 @@ from typing import Any
 
 from safetensors import SafetensorError, safe_open
 
-from minigpt.errors import UserError, warn
+from minigpt.support.errors import UserError, warn
 
 HUB_ID = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*")
 WEIGHTS = "model.safetensors"

@@ -5,9 +5,9 @@ from typing import Any
 
 import numpy as np
 
-from minigpt.config import ModelSettings
-from minigpt.errors import UserError
 from minigpt.positions.scalings import Scaling
+from minigpt.settings import ModelSettings
+from minigpt.support.errors import UserError
 
 GLOBAL = "full_attention"
 # For each rope_type, our name for each of its options.

@@ -9,11 +9,11 @@ import tokenizers
 from tokenizers import normalizers
 
 from minigpt.data.tokenizer import NO_SUCH_TOKEN, START_TOKENS, Origin, Tokenizer, parsed, prepended_token
-from minigpt.errors import UserError
 from minigpt.hf.architecture import read_settings
 from minigpt.hf.pretrained import SAFELY, using_transformers
 from minigpt.hf.repository import damaged, read_json
 from minigpt.hf.rope import write_rope
+from minigpt.support.errors import UserError
 
 TOKEN_IDS = ("bos_token_id", "eos_token_id", "pad_token_id")
 COMPANIONS = (

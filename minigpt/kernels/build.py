@@ -11,8 +11,8 @@ import sys
 import tempfile
 from pathlib import Path
 
-from minigpt.errors import note
-from minigpt.files import cache_folder
+from minigpt.support.errors import note
+from minigpt.support.files import cache_folder
 
 SOURCES = sorted(Path(__file__).parent.glob("*.[ch]"))
 FLAGS = ["-O3", "-march=native", "-fopenmp", "-ffp-contract=fast", "-fno-math-errno", "-shared", "-fPIC"]

@@ -14,13 +14,13 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
-from minigpt.errors import UserError
 from minigpt.kernels import QUERY_BLOCK, accelerated
 from minigpt.kernels.sdpa import attention_and_log_sum, gives_log_sums, masked_attention, merged
 from minigpt.model.cache import LayerCache
 from minigpt.positions.layers import bands_by_layer
 from minigpt.positions.rope import Rotation
 from minigpt.positions.scheme import Band, Keep, Layout, Scheme, Scores, overrides, require_shape
+from minigpt.support.errors import UserError
 
 GPU_SCORES = 2**20  # in one head's block. A GPU wants few, large ones
 

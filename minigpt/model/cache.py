@@ -4,7 +4,7 @@ from typing import Any
 
 from torch import Tensor
 
-from minigpt.errors import UserError
+from minigpt.support.errors import UserError
 
 
 class LayerCache:

@@ -11,13 +11,13 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from minigpt.config import ModelSettings
-from minigpt.errors import UserError
 from minigpt.kernels import accelerated
 from minigpt.model.banded import Banded, LayerPlan, needs_bands, plan_bands
 from minigpt.model.cache import Cache, LayerCache
 from minigpt.positions.scalings import Scaling
 from minigpt.positions.scheme import Scheme, find_scheme, require_shape
+from minigpt.settings import ModelSettings
+from minigpt.support.errors import UserError
 
 
 @accelerated

@@ -8,11 +8,11 @@ from typing import NamedTuple, cast
 import torch
 from torch import Tensor
 
-from minigpt.errors import UserError
 from minigpt.positions.remap import SINKS, FarKeys, Window
 from minigpt.positions.rope import Rope, Rotation
 from minigpt.positions.scalings import RopeSettings, Scaling
 from minigpt.positions.scheme import Band, Layout, Scheme, overrides, require_shape
+from minigpt.support.errors import UserError
 
 
 class LayerKind(NamedTuple):

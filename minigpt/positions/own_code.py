@@ -7,9 +7,9 @@ import traceback
 from pathlib import Path
 from types import CodeType, FunctionType
 
-from minigpt.errors import UserError
 from minigpt.positions.scalings import SCALINGS, Scaling
 from minigpt.positions.scheme import SCHEMES
+from minigpt.support.errors import UserError
 
 _FILE_HASHES: dict[object, str] = {}  # of each scheme and scaling that a file registered
 

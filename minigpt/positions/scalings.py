@@ -14,9 +14,9 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from minigpt.errors import UserError, spelt, unknown
 from minigpt.positions.rope import inv_freq
 from minigpt.positions.scheme import OWN_CODE, require_name
+from minigpt.support.errors import UserError, spelt, unknown
 
 AUTO, BEST_UNTUNED = "auto", "peaks"  # by the measurements in docs/results.md
 Frequencies = tuple[np.ndarray, float]  # radians per token for each pair; the amplitude of q and of k

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, NamedTuple, overload
 import torch
 from torch import Tensor, nn
 
-from minigpt.errors import UserError, spelt, unknown
+from minigpt.support.errors import UserError, spelt, unknown
 
 if TYPE_CHECKING:
     from minigpt.positions.rope import Rotation

@@ -11,8 +11,8 @@ from safetensors import SafetensorError
 from safetensors.torch import load, save
 from torch import Tensor
 
-from minigpt.errors import Damaged, UserError, warn
-from minigpt.files import write_atomically
+from minigpt.support.errors import Damaged, UserError, warn
+from minigpt.support.files import write_atomically
 
 KEPT = 2  # the newest, and one to fall back on
 

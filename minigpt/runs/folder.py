@@ -11,7 +11,6 @@ from typing import Any
 
 import torch
 
-from minigpt.config import Settings
 from minigpt.data import Corpus, Tokenizer, TokenStore, find_store, prepare
 from minigpt.data.cache import copy_store, digest
 from minigpt.data.corpus import TrainedOn
@@ -19,15 +18,16 @@ from minigpt.data.overlap import Sketch
 from minigpt.data.sources import BUILT_IN_TOKENIZERS, Selector, absolute_source, is_on_the_hub, select
 from minigpt.data.tasks import find_task
 from minigpt.data.tokenizer import Origin
-from minigpt.devices import seeded
-from minigpt.errors import Damaged, UserError, held_warnings, warn
-from minigpt.files import as_argument, read_json, write_atomically, write_json
-from minigpt.lock import FORMAT_VERSION
 from minigpt.model.transformer import Transformer
 from minigpt.presets import blaming, typed
 from minigpt.runs import migrations
 from minigpt.runs.checkpoints import read_tensors
 from minigpt.runs.records import RunConfig, Summary, read_record
+from minigpt.settings import Settings
+from minigpt.support.devices import seeded
+from minigpt.support.errors import Damaged, UserError, held_warnings, warn
+from minigpt.support.files import as_argument, read_json, write_atomically, write_json
+from minigpt.support.lock import FORMAT_VERSION
 
 RESTORE = "Restore it from a copy, or train again with another --out."
 VALIDATION, TRAINED_ON = "validation", "trained-on"  # folders in the run's

@@ -13,7 +13,6 @@ from itertools import islice
 from pathlib import Path
 from typing import Any
 
-from minigpt.config import ModelSettings, Settings, SourceSettings
 from minigpt.data.columns import Reading
 from minigpt.data.folders import NOT_DATA, TEXT_SUFFIXES, find_files, visible_files
 from minigpt.data.formats import TABLE_READERS
@@ -21,8 +20,9 @@ from minigpt.data.local import FileSource
 from minigpt.data.sources import Selection, Selector, select
 from minigpt.data.textfile import format_suffix, read_lines
 from minigpt.data.tokenizer import Origin, Tokenizer
-from minigpt.errors import UserError, warn
-from minigpt.lock import FORMAT_VERSION
+from minigpt.settings import ModelSettings, Settings, SourceSettings
+from minigpt.support.errors import UserError, warn
+from minigpt.support.lock import FORMAT_VERSION
 
 Record = dict[str, Any]
 

@@ -5,9 +5,9 @@ from typing import Any
 
 from pydantic import BaseModel, Field, ValidationError
 
-from minigpt.errors import Damaged, UserError
-from minigpt.files import read_json
-from minigpt.lock import require_known_version
+from minigpt.support.errors import Damaged, UserError
+from minigpt.support.files import read_json
+from minigpt.support.lock import require_known_version
 
 Number = float | None
 

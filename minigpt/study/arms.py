@@ -5,15 +5,15 @@ from collections import Counter
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
-from minigpt.config import Settings
 from minigpt.data.tasks import find_task
-from minigpt.errors import warn
-from minigpt.evaluation.plan import label
+from minigpt.measure.plan import label
 from minigpt.positions.scheme import BUILT_IN, ignored_settings, takes_scalings
 from minigpt.presets import preset_names, read_config
+from minigpt.settings import Settings
 from minigpt.study.observations import METRICS, Observation, Variant, observations
 from minigpt.study.records import Record
 from minigpt.study.statistics import BySeed
+from minigpt.support.errors import warn
 from minigpt.training.defaults import EXECUTION, todays_defaults
 from minigpt.training.resolve import new_settings
 

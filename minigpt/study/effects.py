@@ -7,12 +7,12 @@ from dataclasses import dataclass
 from functools import cached_property, partial
 from typing import Any, NamedTuple
 
-from minigpt.errors import UserError
 from minigpt.positions.scheme import ignored_settings
 from minigpt.study.arms import DEFAULTS, Arm, value_words
 from minigpt.study.observations import Basis, Variant
 from minigpt.study.statistics import BySeed, Estimate, Incomparable
-from minigpt.tables import listing
+from minigpt.support.errors import UserError
+from minigpt.support.tables import listing
 
 # Settings that may change along with an axis, by a default or by a preset's [scheme.NAME] table.
 FOLLOWERS = {

@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-from minigpt.evaluation.plan import label
+from minigpt.measure.plan import label
 from minigpt.positions.scheme import takes_scalings
 from minigpt.study.records import Record
 

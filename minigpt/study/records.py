@@ -8,12 +8,12 @@ from pathlib import Path
 from typing import Any
 
 from minigpt.data.corpus import HELD_OUT_PART
-from minigpt.errors import UserError, warn
-from minigpt.evaluation.measurement import RESULTS, home_of
-from minigpt.lock import FORMAT_VERSION, holds
+from minigpt.measure.driver import RESULTS, home_of
 from minigpt.runs.folder import Run, read_metrics
 from minigpt.runs.migrations import current_measurement, current_report, keep_autos_apart
 from minigpt.runs.records import Report, SweepIndex, read_record, read_results
+from minigpt.support.errors import UserError, warn
+from minigpt.support.lock import FORMAT_VERSION, holds
 from minigpt.training.defaults import EXECUTION
 
 AGAIN = "Delete its folder, and run its command or its sweep again."

@@ -3,15 +3,15 @@
 import math
 from functools import partial
 
-from minigpt.evaluation.statistics import USABLE_RATIO as FLAT
-from minigpt.probes.order import ROUNDING
-from minigpt.probes.recall import COPIES
+from minigpt.measure.probes.order import ROUNDING
+from minigpt.measure.probes.recall import COPIES
+from minigpt.measure.statistics import USABLE_RATIO as FLAT
 from minigpt.study.arms import Arm
 from minigpt.study.effects import difference
 from minigpt.study.evidence import Evidence, best, copies, far_recall, get, is_plain, loss, rows_at_4x
 from minigpt.study.observations import Variant
 from minigpt.study.statistics import BySeed, Estimate, Part, Side, judge, judge_exactly, weigh
-from minigpt.tables import Row
+from minigpt.support.tables import Row
 
 SUDDEN = 1.5
 NEAR_CHANCE, SOLVED = 0.55, 0.9

@@ -7,9 +7,9 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
-from minigpt.errors import UserError
 from minigpt.study.observations import Basis
-from minigpt.tables import Row, shown
+from minigpt.support.errors import UserError
+from minigpt.support.tables import Row, shown
 
 Verdict = Literal["reproduced", "contradicted", "inconclusive", "not tested"]
 Side = Literal["below", "above"]

@@ -4,10 +4,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from minigpt.config import Settings
 from minigpt.data import Corpus, sampler
 from minigpt.data.copying import Drill, add_repeats
 from minigpt.model.loss import IGNORE
+from minigpt.settings import Settings
 
 
 class Batches:

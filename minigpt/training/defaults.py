@@ -10,14 +10,14 @@ from typing import Any
 
 from pydantic import BaseModel
 
-from minigpt.config import DataSettings, SessionSettings, Settings, flag, part
 from minigpt.data.corpus import text_bytes
 from minigpt.data.sources import is_named_corpus
 from minigpt.data.tasks import TASKS, find_task
 from minigpt.data.vocabularies import SMALLEST_BPE
-from minigpt.errors import warn
 from minigpt.presets import shipped_presets
-from minigpt.tables import listing
+from minigpt.settings import DataSettings, SessionSettings, Settings, flag, part
+from minigpt.support.errors import warn
+from minigpt.support.tables import listing
 
 SESSION = {field.name for field in fields(SessionSettings)}
 EXECUTION = SESSION - {"precision"}  # the settings that change nothing in what a run learns

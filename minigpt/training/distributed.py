@@ -12,11 +12,11 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from minigpt.devices import pick_device
-from minigpt.errors import UserError
 from minigpt.kernels.products import precision
 from minigpt.model.loss import IGNORE, summed_loss
 from minigpt.model.transformer import Transformer
+from minigpt.support.devices import pick_device
+from minigpt.support.errors import UserError
 from minigpt.training.induction import count_queries, summed_induction_loss
 
 

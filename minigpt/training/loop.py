@@ -7,14 +7,14 @@ from typing import Any
 
 import torch
 
-from minigpt.config import Settings
 from minigpt.data import Corpus
-from minigpt.devices import compiles, seeded
-from minigpt.errors import Interrupted, UserError, deferred_signals, warn
-from minigpt.evaluation.scoring import held_out_examples, score_answers, validate
+from minigpt.measure.scoring import held_out_examples, score_answers, validate
 from minigpt.model.transformer import Transformer
 from minigpt.runs.checkpoints import Checkpoint
 from minigpt.runs.folder import resume_flags
+from minigpt.settings import Settings
+from minigpt.support.devices import compiles, seeded
+from minigpt.support.errors import Interrupted, UserError, deferred_signals, warn
 from minigpt.training.batches import Batches
 from minigpt.training.distributed import Gradients, ProcessGroup
 from minigpt.training.memory import micro_batch_size

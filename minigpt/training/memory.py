@@ -4,9 +4,9 @@ import math
 
 import torch
 
-from minigpt.config import Settings
-from minigpt.devices import free_memory
-from minigpt.errors import UserError
+from minigpt.settings import Settings
+from minigpt.support.devices import free_memory
+from minigpt.support.errors import UserError
 
 MICRO_BATCH_TOKENS = 8192
 

@@ -11,8 +11,8 @@ import torch
 from torch import Tensor, nn
 from torch.optim.adamw import adamw
 
-from minigpt.config import RecipeSettings
 from minigpt.model.transformer import Transformer
+from minigpt.settings import RecipeSettings
 
 MOMENTUM = 0.9
 ROUNDS = 4

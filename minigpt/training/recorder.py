@@ -9,12 +9,12 @@ from typing import Any
 
 from tqdm import tqdm
 
-from minigpt.config import Settings
-from minigpt.errors import warn
-from minigpt.figures import COLOURS, as_png, new_figure
-from minigpt.files import finite, write_atomically
 from minigpt.runs.checkpoints import Checkpoint, save_checkpoint
 from minigpt.runs.folder import Run, read_metrics
+from minigpt.settings import Settings
+from minigpt.support.errors import warn
+from minigpt.support.figures import COLOURS, as_png, new_figure
+from minigpt.support.files import finite, write_atomically
 
 
 class Recorder:

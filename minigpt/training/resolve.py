@@ -6,14 +6,14 @@ from typing import Any, Literal
 
 import torch
 
-from minigpt.config import DataSettings, ModelSettings, Settings, flag, part
 from minigpt.data import absolute_source
 from minigpt.data.tasks import find_task
-from minigpt.errors import UserError, warn
 from minigpt.kernels.products import has_bf16_units
 from minigpt.positions.scalings import AUTO, Scaling
 from minigpt.positions.scheme import find_scheme
 from minigpt.runs.folder import Run
+from minigpt.settings import DataSettings, ModelSettings, Settings, flag, part
+from minigpt.support.errors import UserError, warn
 from minigpt.training.defaults import SESSION, Defaults
 
 BF16_DIM, BF16_TOKENS = 96, 1024  # the smallest width and batch at which a CPU was seen to gain from bf16

@@ -8,12 +8,12 @@ from typing import Any
 
 import torch
 
-from minigpt.devices import reuse_freed_memory
-from minigpt.errors import UserError, note, readers_may_leave
-from minigpt.files import write_json
 from minigpt.presets import read_config, typed
 from minigpt.runs.checkpoints import save_weights
 from minigpt.runs.folder import Run, resume_flags
+from minigpt.support.devices import reuse_freed_memory
+from minigpt.support.errors import UserError, note, readers_may_leave
+from minigpt.support.files import write_json
 from minigpt.training.defaults import SESSION
 from minigpt.training.distributed import ProcessGroup, process_group
 from minigpt.training.loop import require_finite, run_steps, validation_metrics

@@ -8,21 +8,21 @@ from importlib import metadata
 from pathlib import Path
 from typing import Any
 
-from minigpt.config import Settings, flag
 from minigpt.data import Corpus, Tokenizer, prepare
 from minigpt.data.cache import digest
 from minigpt.data.corpus import TrainedOn
 from minigpt.data.overlap import distinct_sketches
 from minigpt.data.tasks import why_too_short
-from minigpt.errors import UserError, note, warn
-from minigpt.files import PARTIAL
 from minigpt.loading import load, require_ours, run_of
-from minigpt.lock import holds, require_free, sole_writer
 from minigpt.model.transformer import Transformer
 from minigpt.positions.own_code import code_hash
 from minigpt.positions.scheme import find_scheme, ignored_settings, overrides
 from minigpt.runs.checkpoints import Checkpoint, checksum, latest_checkpoint
 from minigpt.runs.folder import Run, fresh_folder, hashes, new_model
+from minigpt.settings import Settings, flag
+from minigpt.support.errors import UserError, note, warn
+from minigpt.support.files import PARTIAL
+from minigpt.support.lock import holds, require_free, sole_writer
 from minigpt.training.defaults import fitted_to_text, todays_defaults
 from minigpt.training.distributed import ProcessGroup
 from minigpt.training.memory import refuse_if_too_big

@@ -13,10 +13,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import minigpt
-from minigpt.config import DataSettings, SourceSettings
 from minigpt.data import absolute_source, find_store, prepare, prepare_scored
 from minigpt.data.vocabularies import byte_tokenizer
-from minigpt.errors import UserError
+from minigpt.settings import DataSettings, SourceSettings
+from minigpt.support.errors import UserError
 
 
 @pytest.fixture
@@ -164,7 +164,7 @@ def test_runs_that_start_together_prepare_once(tmp_path, empty_cache):
     path = saved(tmp_path / "a.json", (f"number {i}" for i in range(5000)))
     code = f"""
 import sys
-from minigpt.config import DataSettings
+from minigpt.settings import DataSettings
 from minigpt.data import prepare
 print(prepare(DataSettings(data={str(path)!r}, vocab_size=400)).train.fingerprint)
 assert not {{"torch", "pandas", "pyarrow", "datasets", "huggingface_hub"}} & set(sys.modules)

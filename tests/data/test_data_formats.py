@@ -15,10 +15,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import minigpt
-from minigpt.config import SourceSettings
 from minigpt.data import prepare_scored
 from minigpt.data.vocabularies import byte_tokenizer
-from minigpt.errors import UserError
+from minigpt.settings import SourceSettings
+from minigpt.support.errors import UserError
 
 DOCUMENTS = ["Café, at nine.", 'She said "no"; then\nleft.', "Blåbär\tär gott"]
 ROWS = [["id", "text"], *enumerate(DOCUMENTS)]

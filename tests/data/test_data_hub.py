@@ -8,11 +8,11 @@ import pyarrow as pa
 import pyarrow.parquet
 import pytest
 
-from minigpt.config import DataSettings, SourceSettings
 from minigpt.data import absolute_source, hub, prepare, prepare_scored
 from minigpt.data.sources import named_corpora
 from minigpt.data.vocabularies import byte_tokenizer
-from minigpt.errors import UserError
+from minigpt.settings import DataSettings, SourceSettings
+from minigpt.support.errors import UserError
 
 HUB_CORPORA = [name for name, entry in named_corpora().items() if "id" in entry]
 

@@ -10,12 +10,12 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from tokenizers import decoders, models, normalizers, pre_tokenizers, trainers
 
-from minigpt.config import DataSettings, SourceSettings
 from minigpt.data import Tokenizer, find_store, prepare, prepare_scored, vocabularies
 from minigpt.data.encoder import WordMemo
 from minigpt.data.texts import Piece, Texts
 from minigpt.data.vocabularies import byte_tokenizer
-from minigpt.errors import UserError
+from minigpt.settings import DataSettings, SourceSettings
+from minigpt.support.errors import UserError
 
 ASCII = "The cat's  bowl is empty,\n\nand it's 12 o'clock!\tThe dog's bowl is   full. \n" * 40
 WHITE_SPACE = "".join(c for c in map(chr, range(0x3001)) if c.isspace())

@@ -9,8 +9,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import minigpt
-from minigpt.config import DataSettings
 from minigpt.data import prepare
+from minigpt.settings import DataSettings
 
 WORDS = ["".join(random.Random(n).choices("abcdefghijklmnopqrstuvwxyz", k=3 + n % 5)) for n in range(2000)]
 ONCE = {"lengths": "1x", "scalings": "none", "protocol": "chunks"}

@@ -11,7 +11,7 @@ import minigpt
 from minigpt.cli import main
 from minigpt.data.corpus import task_tokenizer
 from minigpt.data.tasks import TASKS
-from minigpt.evaluation.scoring import held_out_examples, score_answers
+from minigpt.measure.scoring import held_out_examples, score_answers
 
 SMALL = {"dim": 32, "heads": 2, "context": 16, "batch_size": 16, "eval_every": 0, "device": "cpu"}
 

@@ -5,8 +5,8 @@ import pytest
 from scipy import stats
 
 import minigpt
-from minigpt.evaluation import comparison
-from minigpt.evaluation.statistics import Totals, behind_best
+from minigpt.measure.evaluation import comparison
+from minigpt.measure.statistics import Totals, behind_best
 
 ASKED = {"lengths": ["1x", "8x"], "max_tokens": 512}
 

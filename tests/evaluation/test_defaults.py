@@ -128,7 +128,7 @@ def test_default_lengths_fit_the_memory_and_given_ones_are_refused(
     stated, expected, stating, documents, monkeypatch
 ):
     model = minigpt.load(stating(stated))
-    monkeypatch.setattr("minigpt.devices.free_memory", lambda device: 100_000)
+    monkeypatch.setattr("minigpt.support.devices.free_memory", lambda device: 100_000)
     assert lengths(minigpt.evaluate(model, data=documents, max_tokens=32)) == expected
     with pytest.raises(minigpt.UserError, match="Lower --lengths"):
         minigpt.evaluate(model, data=documents, lengths=512)

@@ -10,7 +10,8 @@ import torch.nn.functional as F
 
 import minigpt
 from minigpt.cli import main
-from minigpt.evaluation import cost, lengths
+from minigpt.measure import cost
+from minigpt.measure.evaluation import evaluate as lengths
 
 TEXT = "The dog bit the räv. The owl saw the man. The cat fed the dog. The man"
 

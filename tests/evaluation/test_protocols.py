@@ -8,9 +8,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from minigpt.data import TokenStore
-from minigpt.evaluation import protocols
-from minigpt.evaluation.scoring import Score, score
-from minigpt.evaluation.statistics import interval, usable_length
+from minigpt.measure import protocols
+from minigpt.measure.scoring import Score, score
+from minigpt.measure.statistics import interval, usable_length
 
 sizes = st.lists(st.integers(2, 60), min_size=1, max_size=5)
 

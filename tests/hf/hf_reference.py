@@ -5,8 +5,8 @@ import json
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM
 
-from minigpt.config import ModelSettings
 from minigpt.model.transformer import Transformer
+from minigpt.settings import ModelSettings
 
 TRAINED = 64
 LENGTHS = (48, TRAINED, TRAINED + 1, 200)  # rising, because dynamic RoPE in transformers keeps state

@@ -6,8 +6,8 @@ from hf_reference import LONG, SHORT, TOLERANCE, TRAINED, VISIBLE, gap, our_mode
 
 from minigpt import hf
 from minigpt.data.vocabularies import byte_tokenizer
-from minigpt.errors import UserError
 from minigpt.positions import scalings
+from minigpt.support.errors import UserError
 
 FILES = ["config.json", "model.safetensors", "tokenizer.json", "tokenizer_config.json"]
 LONGROPE = "longrope:long=" + "/".join(map(str, LONG))

@@ -10,7 +10,7 @@ from huggingface_hub.utils import filter_repo_objects
 
 from minigpt import hf
 from minigpt.data.vocabularies import byte_tokenizer
-from minigpt.errors import UserError
+from minigpt.support.errors import UserError
 
 COMMIT = "a" * 40
 

@@ -8,7 +8,7 @@ from hf_reference import LONG, edit_config, their_model
 from safetensors.torch import load_file, save_file
 
 from minigpt import hf
-from minigpt.errors import UserError
+from minigpt.support.errors import UserError
 
 INDEX = "model.safetensors.index.json"
 
@@ -90,9 +90,9 @@ def test_a_pickle_is_not_opened_even_if_another_file_names_it(tmp_path, model, n
 def test_the_memory_needed_is_four_bytes_a_parameter(tmp_path, model, monkeypatch):
     model.save_pretrained(tmp_path)
     needed = 4 * model.num_parameters()
-    monkeypatch.setattr("minigpt.devices.free_memory", lambda device: needed)
+    monkeypatch.setattr("minigpt.support.devices.free_memory", lambda device: needed)
     hf.load(str(tmp_path))
-    monkeypatch.setattr("minigpt.devices.free_memory", lambda device: 0.99 * needed)
+    monkeypatch.setattr("minigpt.support.devices.free_memory", lambda device: 0.99 * needed)
     assert_refused(tmp_path, "GB of memory")
 
 

@@ -18,13 +18,13 @@ from transformers import (
 
 import minigpt
 from minigpt import hf
-from minigpt.config import Settings
 from minigpt.data import prepare
 from minigpt.data.texts import Piece, Texts
 from minigpt.data.tokenizer import Tokenizer
 from minigpt.data.vocabularies import byte_tokenizer, char_tokenizer, train_bpe
-from minigpt.errors import UserError
-from minigpt.generation import _whole_characters
+from minigpt.model.generation import _whole_characters
+from minigpt.settings import Settings
+from minigpt.support.errors import UserError
 from minigpt.training.batches import Batches
 
 TEXTS = [

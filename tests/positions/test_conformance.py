@@ -5,10 +5,10 @@ import torch
 from support import DEVICE, VOCAB, assert_close, random_ids, random_model
 
 import minigpt
-from minigpt.config import ModelSettings, RecipeSettings
 from minigpt.model.loss import summed_loss
 from minigpt.model.transformer import Transformer
 from minigpt.runs.checkpoints import latest_checkpoint
+from minigpt.settings import ModelSettings, RecipeSettings
 from minigpt.training.optimizer import Optimizer
 
 

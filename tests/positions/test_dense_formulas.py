@@ -11,11 +11,11 @@ from transformers.models.t5.modeling_t5 import T5Attention
 from x_transformers.x_transformers import DataDependentAlibi, PolarEmbedding, apply_polar_pos_emb
 
 import minigpt
-from minigpt.config import ModelSettings
 from minigpt.model.banded import as_banded
 from minigpt.model.transformer import Transformer
 from minigpt.positions.biases import alibi_slopes
 from minigpt.positions.own_code import run_scheme_file
+from minigpt.settings import ModelSettings
 
 LENGTH, TRAINED, HEADS, SIZE = 300, 40, 2, 8  # longer than one block of queries or keys
 Q, K, V = torch.randn(3, 1, LENGTH, HEADS, SIZE, generator=torch.Generator().manual_seed(0))

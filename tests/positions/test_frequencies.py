@@ -3,8 +3,8 @@ import math
 import numpy as np
 import pytest
 
-from minigpt.errors import UserError
 from minigpt.positions.scalings import RopeParameters, Scaling
+from minigpt.support.errors import UserError
 
 
 def spectrum(text, dim=8, trained=64, factor=4, length=256):

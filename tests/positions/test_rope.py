@@ -5,8 +5,8 @@ from hypothesis import strategies as st
 from support import SCALINGS, assert_close, random_ids, random_model
 
 import minigpt
-from minigpt.config import ModelSettings
 from minigpt.positions.rope import Rope
+from minigpt.settings import ModelSettings
 
 shapes = st.fixed_dictionaries(
     {

@@ -2,14 +2,14 @@ import numpy as np
 import torch
 import torch.nn.functional as F
 
-from minigpt.config import ModelSettings
 from minigpt.data import TokenStore
 from minigpt.data.vocabularies import byte_tokenizer
-from minigpt.evaluation.measurement import EvaluationData
-from minigpt.evaluation.plan import Series
+from minigpt.measure.driver import EvaluationData
+from minigpt.measure.plan import Series
+from minigpt.measure.probes.context import ProbeContext
+from minigpt.measure.probes.probing import _measure
 from minigpt.model.transformer import Transformer
-from minigpt.probes.context import ProbeContext
-from minigpt.probes.probing import _measure
+from minigpt.settings import ModelSettings
 
 BYTES = byte_tokenizer()
 NOISE = ["".join(map(chr, row)) for row in np.random.default_rng(0).integers(33, 127, (8, 1200))]

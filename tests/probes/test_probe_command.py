@@ -7,10 +7,10 @@ from scipy import stats
 
 import minigpt
 from minigpt.cli import main
+from minigpt.measure.probes import position
+from minigpt.measure.probes.context import with_interval
+from minigpt.measure.probes.pairs import read_pairs
 from minigpt.options import PROBES
-from minigpt.probes import position
-from minigpt.probes.context import with_interval
-from minigpt.probes.pairs import read_pairs
 
 PAIRS = [("räv bit dog", "bit räv dog"), ('The "owl", fed', "fed, The owl")]
 

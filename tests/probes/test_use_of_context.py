@@ -9,7 +9,7 @@ from tokenizers import Tokenizer as Backend
 from tokenizers.models import BPE
 
 from minigpt.data import Tokenizer
-from minigpt.probes import recall
+from minigpt.measure.probes import recall
 
 RIGHT = math.log(math.exp(Copier.LOGIT) + 256) - Copier.LOGIT
 
@@ -90,7 +90,7 @@ def test_decoding_reports_what_a_scheme_costs(cost, monkeypatch):
     ticks = []
     model.norm.register_forward_hook(lambda *_: ticks.append(0))
     model.scheme.embed = lambda x, positions: ticks.extend([0] * (cost - 1)) or x
-    monkeypatch.setattr("minigpt.timing.time.perf_counter", lambda: len(ticks))
+    monkeypatch.setattr("minigpt.support.timing.time.perf_counter", lambda: len(ticks))
     [row] = probed("decoding", model)["rows"]
     assert row["slowdown"] == cost
 

@@ -11,8 +11,8 @@ from hypothesis import strategies as st
 from probe_support import NOISE, byte_model, probed
 
 import minigpt
-from minigpt.probes.order import shuffled
-from minigpt.probes.pairs import swap
+from minigpt.measure.probes.order import shuffled
+from minigpt.measure.probes.pairs import swap
 
 COUNTING = [". ".join(" ".join("abcdefghijklmnop"[at : at + 12]) for at in (0, 1, 2, 3, 4) * 3)] * 3
 

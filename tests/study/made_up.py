@@ -4,7 +4,7 @@ import math
 import uuid
 from dataclasses import asdict
 
-from minigpt.config import Settings
+from minigpt.settings import Settings
 from minigpt.study.arms import arms_of
 from minigpt.study.claims import judge_claims
 

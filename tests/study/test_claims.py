@@ -9,9 +9,9 @@ from hypothesis import strategies as st
 from made_up import SEEDS, claim, evaluation, probe, run
 from scipy import stats
 
+from minigpt.report.papers import beside_the_papers
 from minigpt.study.arms import arms_of
 from minigpt.study.claims import CLAIMS
-from minigpt.study.report.papers import beside_the_papers
 from minigpt.study.statistics import BySeed, Incomparable
 
 # Each world below takes a seed and x, the room by which the claim holds for that seed.

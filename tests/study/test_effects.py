@@ -9,11 +9,11 @@ from made_up import SEEDS, evaluation, run
 from scipy import stats
 
 import minigpt
+from minigpt.report.answer import sentence
+from minigpt.report.lines import comparable, paired_rows
 from minigpt.study.arms import DEFAULTS, arms_of
 from minigpt.study.effects import families
 from minigpt.study.records import as_json
-from minigpt.study.report.answer import sentence
-from minigpt.study.report.lines import comparable, paired_rows
 
 NOISE = (0.002, -0.003, 0.001)
 

@@ -12,9 +12,9 @@ from support import CHROMIUM, ROOT
 import minigpt
 from minigpt.cli import main
 from minigpt.presets import read_config
+from minigpt.report.plots import SCHEME_COLOURS
 from minigpt.study.arms import arms_of
 from minigpt.study.records import as_json
-from minigpt.study.report.plots import SCHEME_COLOURS
 
 NASTY = "=1+<script>alert(1)</script> | $\\frac{x}$ & \\input{a}_%#"
 

@@ -21,8 +21,9 @@ from minigpt import sweep
 from minigpt.cli import main
 from minigpt.runs.checkpoints import latest_checkpoint
 from minigpt.runs.folder import read_metrics
-from minigpt.study.sweep import jobs, local, session, slurm
-from minigpt.study.sweep.identity import local_contents
+from minigpt.sweep import jobs, local, session, slurm
+from minigpt.sweep import plan as sweep_plan
+from minigpt.sweep.identity import local_contents
 from minigpt.training.defaults import todays_defaults
 from minigpt.training.recorder import FolderRecorder
 
@@ -371,7 +372,7 @@ def test_a_folder_keeps_the_defaults_that_it_began_with(tiny, tmp_path, monkeypa
 
     later = todays_defaults()
     later.settings["lr"], later.presets["smoke"]["steps"], later.fine_tune["warmup"] = 0.5, 7, 0.9
-    monkeypatch.setattr("minigpt.study.sweep.plan.todays_defaults", lambda: later)
+    monkeypatch.setattr(sweep_plan, "todays_defaults", lambda: later)
     old, new = (
         sweep(spec, out=tmp_path / name, seeds=[0, 1], dry_run=True)["runs"] for name in ("old", "new")
     )
@@ -404,7 +405,7 @@ def test_twins_that_an_earlier_release_trained_are_kept(tiny, tmp_path, monkeypa
     spec = {"settings": {k: v for k, v in tiny.items() if k != "device"} | {"pos": "none", "steps": 1}}
     spec |= {"grid": {"rope_theta": [50, 500]}, "evaluate": {"lengths": "1x"}}
     with monkeypatch.context() as earlier:
-        earlier.setattr("minigpt.study.sweep.plan.ignored_settings", lambda pos: set())
+        earlier.setattr(sweep_plan, "ignored_settings", lambda pos: set())
         minigpt.sweep(spec, out=tmp_path / "old", jobs=1)
     runs = minigpt.sweep(spec, out=tmp_path / "old", dry_run=True)["runs"]
     assert [run["state"] for run in runs] == ["finished", "finished"]

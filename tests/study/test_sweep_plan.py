@@ -7,14 +7,14 @@ import pytest
 from support import ROOT
 
 from minigpt import UserError, sweep
-from minigpt.config import Settings
 from minigpt.options import SweepOptions
 from minigpt.presets import read_toml
-from minigpt.study.sweep import identity, local
-from minigpt.study.sweep.jobs import SweepState
-from minigpt.study.sweep.local import next_job
-from minigpt.study.sweep.plan import Plan
-from minigpt.study.sweep.spec import read_sweep
+from minigpt.settings import Settings
+from minigpt.sweep import identity, local
+from minigpt.sweep.jobs import SweepState
+from minigpt.sweep.local import next_job
+from minigpt.sweep.plan import Plan
+from minigpt.sweep.spec import read_sweep
 from minigpt.training.defaults import todays_defaults
 
 STUDY = """

@@ -8,10 +8,10 @@ from hypothesis import strategies as st
 from support import undo_last_save, weights_file
 
 import minigpt
-from minigpt.config import Settings
 from minigpt.data import Corpus, TokenStore, copying, sampler
 from minigpt.data.vocabularies import byte_tokenizer
 from minigpt.model.loss import IGNORE
+from minigpt.settings import Settings
 from minigpt.training.batches import Batches
 
 TOKENS = np.random.default_rng(0).integers(256, size=5000)

@@ -10,10 +10,10 @@ from hypothesis import strategies as st
 from support import DEVICE, assert_close, assert_same_weights, random_ids, random_model, undo_last_save
 
 import minigpt
-from minigpt.config import RecipeSettings, SourceSettings
 from minigpt.data.sources import select
 from minigpt.model.banded import as_banded, attention_weights
 from minigpt.runs.folder import read_metrics
+from minigpt.settings import RecipeSettings, SourceSettings
 from minigpt.training.distributed import Gradients, ProcessGroup
 from minigpt.training.induction import FLOOR, hits
 from minigpt.training.optimizer import Optimizer

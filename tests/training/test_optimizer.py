@@ -4,7 +4,7 @@ import pytest
 import torch
 from support import DEVICE, assert_close, random_ids, random_model
 
-from minigpt.config import RecipeSettings
+from minigpt.settings import RecipeSettings
 from minigpt.training.optimizer import BETAS, EPS, MOMENTUM, ROUNDS, Optimizer, learning_rate, orthogonalize
 
 

@@ -16,10 +16,10 @@ from support import as_flags, assert_same_weights, undo_last_save
 
 import minigpt
 from minigpt.cli import main
-from minigpt.lock import sole_writer
 from minigpt.runs import checkpoints
 from minigpt.runs.checkpoints import latest_checkpoint
 from minigpt.runs.folder import read_metrics
+from minigpt.support.lock import sole_writer
 from minigpt.training.recorder import FolderRecorder
 
 

@@ -1,0 +1,1 @@
+"""Measuring a model: `evaluate`, `probe` and `inspect`, and the driver that they share."""

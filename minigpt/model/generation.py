@@ -1,0 +1,90 @@
+"""Sampling text, a token at a time, with a cache."""
+
+import itertools
+import math
+from collections.abc import Iterable, Iterator
+
+import torch
+from torch import Tensor
+
+from minigpt.data import Tokenizer
+from minigpt.model.cache import Cache
+from minigpt.model.transformer import Transformer
+from minigpt.options import SamplingOptions, takes
+from minigpt.support.devices import require_memory
+from minigpt.support.errors import UserError
+
+NEW_TOKENS = 200
+GREEDY = SamplingOptions(temperature=0)
+
+
+@takes(SamplingOptions)
+def generate(
+    model: Transformer, tokenizer: Tokenizer, prompt: str = "", *, options: SamplingOptions
+) -> Iterator[str]:
+    """The prompt's continuation, in pieces. It ends early if the model ends the document."""
+    ids = tokenizer.encode(prompt)
+    if not ids or tokenizer.expects_start:
+        ids = [tokenizer.start_id, *ids]
+    if (max_new_tokens := options.max_new_tokens) is None:
+        room = (model.scheme.max_length or math.inf) - len(ids) + 1
+        max_new_tokens = int(max(1, min(NEW_TOKENS, room)))
+    if reason := model.why_too_long(len(ids) + max_new_tokens - 1):
+        raise UserError(
+            f"the prompt's {len(ids)} tokens and {max_new_tokens} new ones do not fit: {reason}. "
+            "Or shorten the prompt, or lower --max-new-tokens."
+        )
+    s, total = model.settings, len(ids) + max_new_tokens
+    cached = 4 * total * s.head_size * (2 * s.layers * s.key_heads + 2)  # keys, values and angles
+    require_memory(cached, model.tokens.device, f"a cache of {total:,} tokens", "Lower --max-new-tokens.")
+    sampled = sample(model, ids, max_new_tokens, options, tokenizer.vocab_size)
+    text_tokens = itertools.takewhile(lambda token: not tokenizer.ends_text(token), sampled)
+    return _whole_characters(tokenizer, ids, text_tokens)
+
+
+@torch.inference_mode()
+def sample(
+    model: Transformer,
+    ids: list[int],
+    count: int,
+    options: SamplingOptions = GREEDY,
+    vocab_size: int | None = None,
+) -> Iterator[int]:
+    generator = torch.Generator().manual_seed(options.seed)
+    cache = Cache(len(ids) + count - 1)  # the last token is never fed back
+    for _ in range(count):
+        hidden = model.hidden(torch.tensor([ids], device=model.tokens.device), cache)
+        logits = model.logits(hidden[0, -1])[:vocab_size].float().cpu()  # spare rows stand for no token
+        if not logits.max().isfinite():
+            raise UserError("the model's output is not finite, so its weights are broken. Use other weights.")
+        if options.temperature == 0:
+            ids = [int(logits.argmax())]
+        else:
+            chances = probabilities(logits, options.temperature, options.top_k, options.top_p)
+            ids = [int(chances.multinomial(1, generator=generator))]
+        yield ids[0]
+
+
+def probabilities(logits: Tensor, temperature: float, top_k: int | None, top_p: float | None) -> Tensor:
+    """Top-k keeps the k likeliest tokens. Top-p then keeps the fewest whose probabilities reach p."""
+    logits = (logits - logits.max()).double() / temperature
+    if top_k is not None and top_k < len(logits):
+        kept = logits.topk(top_k)
+        logits = torch.full_like(logits, -math.inf).scatter(0, kept.indices, kept.values)
+    if top_p is not None:
+        ranked, order = logits.softmax(dim=0).sort(descending=True)
+        logits[order[ranked.cumsum(dim=0) - ranked >= top_p]] = -math.inf
+    return logits.softmax(dim=0)
+
+
+def _whole_characters(tokenizer: Tokenizer, prompt: list[int], tokens: Iterable[int]) -> Iterator[str]:
+    """A token may end inside a character, and some spell a leading space only after another token."""
+    shown, waiting, piece = prompt, [], ""
+    for token in tokens:
+        waiting.append(token)
+        piece = tokenizer.decode(shown + waiting)[len(tokenizer.decode(shown)) :]
+        if piece and not piece.endswith("\N{REPLACEMENT CHARACTER}"):
+            yield piece
+            shown, waiting = waiting, []
+    if waiting and piece:
+        yield piece

@@ -1,0 +1,181 @@
+"""What a report is made of, and its formats. Every string is plain text, which each format escapes."""
+
+import csv
+import io
+import re
+from dataclasses import dataclass, field
+from typing import Any
+
+from minigpt.study.arms import Arm
+from minigpt.study.observations import measured
+from minigpt.study.records import Record
+from minigpt.support.pages import page
+from minigpt.support.tables import inert, printable, table
+
+LATEX = {
+    **{symbol: "\\" + symbol for symbol in "&%$#_{}"},
+    **{"\\": r"\textbackslash{}", "~": r"\textasciitilde{}", "^": r"\textasciicircum{}"},
+    **{"<": r"\textless{}", ">": r"\textgreater{}", "|": r"\textbar{}", "[": "{[}", "]": "{]}", "*": "{*}"},
+    **{"×": r"$\times$", "“": "``", "”": "''", "…": r"\ldots{}"},
+}
+SERIES = ("curve", "by-position")  # many points each, and kept in results.json
+
+
+@dataclass(frozen=True)
+class Paragraph:
+    text: str
+    lead: str = ""  # in bold
+
+
+@dataclass(frozen=True)
+class Command:
+    text: str
+
+
+@dataclass(frozen=True)
+class Table:
+    caption: str
+    header: list[str]
+    rows: list[list[str]]
+    prose: bool = False  # its cells are words, and wrap
+
+
+@dataclass(frozen=True)
+class Picture:
+    name: str
+    caption: str
+    svg: str
+
+
+@dataclass(frozen=True)
+class Verdicts:
+    claims: list[dict[str, Any]]
+
+
+@dataclass(frozen=True)
+class Dials:
+    """The interactive figure."""
+
+    data: dict[str, Any]
+
+
+Element = Paragraph | Command | Table | Picture | Verdicts | Dials
+
+
+@dataclass(frozen=True)
+class Section:
+    title: str
+    elements: list[Element] = field(default_factory=list)
+
+
+def as_html(title: str, sections: list[Section]) -> str:
+    html = page("report.html", title=title, sections=sections, kind=lambda element: type(element).__name__)
+    return printable(html)
+
+
+def as_markdown(title: str, sections: list[Section]) -> str:
+    parts = [f"# {_markdown(title)}"]
+    for section in sections:
+        parts += [f"## {section.title}", *map(_markdown_element, section.elements)]
+    return "\n\n".join(parts) + "\n"
+
+
+def as_text(elements: list[Element]) -> str:
+    """For a terminal."""
+    parts = [f"{e.lead} {e.text}".strip() for e in elements if isinstance(e, Paragraph)]
+    tables = [f"{e.caption}\n{table(e.header, e.rows, e.prose)}" for e in elements if isinstance(e, Table)]
+    return printable("\n\n".join(["\n".join(parts), *tables]).strip())
+
+
+def verdict_table(claims: list[dict[str, Any]]) -> Table:
+    rows = [[str(claim["id"]), claim["group"], claim["claim"], claim["verdict"]] for claim in claims]
+    return Table("The verdict on each claim.", ["", "Kind", "Claim", "Verdict"], rows, prose=True)
+
+
+def _markdown_element(element: Element) -> str:
+    match element:
+        case Paragraph(text, ""):
+            return _markdown(text)
+        case Paragraph(text, lead):
+            return f"**{_markdown(lead)}** {_markdown(text)}"
+        case Command(text):
+            return "    " + printable(" ".join(text.splitlines()))
+        case Picture(name, caption):
+            return f"![{name}](figures/{name}.svg)\n\n{_markdown(caption)}"
+        case Table(caption, header, rows, prose):
+            cells = [list(map(_markdown, row)) for row in rows]
+            return f"{_markdown(caption)}\n\n{table(list(map(_markdown, header)), cells, prose)}"
+        case Dials():
+            return "[report.html](report.html) has this figure, with its slider."
+        case Verdicts(claims):
+            return "\n\n".join([_markdown_element(verdict_table(claims)), *map(_markdown_claim, claims)])
+
+
+def _markdown_claim(claim: dict[str, Any]) -> str:
+    rows = [[part[key] for key in ("what", "figure", "needs", "verdict")] for part in claim["parts"]]
+    rule = f"From: {claim['origin']}. Rule: {claim['rule']}"
+    elements = [
+        Table(rule, ["Part", "Ours", "Needs", "Verdict"], rows, prose=True) if rows else Paragraph(rule)
+    ]
+    elements += (
+        [Paragraph(f"Published: {claim['published']} {claim['source']}.")] if claim["published"] else []
+    )
+    heading = f"### {claim['id']}. {claim['claim']}\n\n**{claim['verdict'].capitalize()}.**"
+    return "\n\n".join([heading, *map(_markdown_element, elements)])
+
+
+def _markdown(text: str) -> str:
+    return re.sub(r"[\\`*_\[\]<>|&#~$]", r"\\\g<0>", _one_line(text))
+
+
+def _one_line(text: str) -> str:
+    return printable(" ".join(text.split()))
+
+
+def as_latex(tables: list[Table]) -> str:
+    def line(cells: list[str]) -> str:
+        return "    " + " & ".join(map(_latex, cells)) + r" \\"
+
+    parts = [
+        r"% Needs \usepackage{adjustbox,booktabs}. Names outside Latin scripts need XeLaTeX or LuaLaTeX."
+    ]
+    for found in tables:
+        columns = "l" + ("l" if found.prose else "r") * (len(found.header) - 1)
+        parts += [r"\begin{table}", r"  \centering", rf"  \caption{{{_latex(found.caption)}}}"]
+        parts += [r"  \begin{adjustbox}{max width=\linewidth}", rf"  \begin{{tabular}}{{{columns}}}"]
+        parts += [
+            r"    \toprule",
+            line(found.header),
+            r"    \midrule",
+            *map(line, found.rows),
+            r"    \bottomrule",
+        ]
+        parts += [r"  \end{tabular}", r"  \end{adjustbox}", r"\end{table}"]
+    return "\n".join(parts) + "\n"
+
+
+def _latex(text: str) -> str:
+    return "".join(LATEX.get(character, character) for character in _one_line(text))
+
+
+def as_csv(arms: list[Arm], models: list[Record]) -> str:
+    """One metric of one run in each row. `basis` numbers the sets of metrics that may be compared."""
+    text, bases = io.StringIO(), dict[object, int]()
+    writer = csv.writer(text, lineterminator="\n")
+    writer.writerow(
+        ["model", "pos", "task", "seed", "source", "basis", "scaling", "length", "item", "figure", "value"]
+    )
+    rows: list[Any] = [
+        (a.label, a["pos"], a.task, seed, o) for a in arms for seed, o in dict.fromkeys(a.observed)
+    ]
+    for model in models:
+        rows += [
+            (model["name"], found["pos"], None, None, o)
+            for found in model["measurements"]
+            for o in measured(found)
+        ]
+    for *keys, o in rows:
+        if o.source not in SERIES and o.metric != "scored":
+            basis = bases.setdefault(o.basis, len(bases) + 1)
+            writer.writerow(map(inert, [*keys, o.source, basis, o.variant and str(o.variant), *o[3:]]))
+    return text.getvalue()

@@ -1,0 +1,90 @@
+"""Pretrained and other outside models, beside the runs. Intervals are over documents."""
+
+from functools import partial
+
+from minigpt.measure.evaluation import comparison
+from minigpt.report import plots
+from minigpt.report.document import Element, Paragraph, Picture, Section, Table
+from minigpt.study.arms import Arm
+from minigpt.study.records import Record
+from minigpt.support.tables import pivot
+
+# For each probe: what its table shows, the metric and its format, and the key of its columns.
+PROBES = {
+    "order": ("Rise of the last token's loss, by the span that is shuffled", "loss_change", ".2f", "span"),
+    "pairs": ("Sentences that beat themselves with two words swapped", "accuracy", ".1%", "distance"),
+    "position": ("Error of a linear probe for position, in tokens", "error", ".1f", "layer"),
+    "bands": ("Loss, by the RoPE pairs that are stopped", "loss", ".3f", "off"),
+    "attention": ("Attention on keys a training length or more away", "share_beyond", ".1%", "length"),
+    "recall": ("Gain on a planted passage, in nats per token", "gain", ".2f", "distance"),
+    "passkey": ("Pass keys recited", "accuracy", ".0%", "depth"),
+    "decoding": ("Time of a cached step relative to that without positions", "slowdown", ".2f", "length"),
+}
+
+
+def side_by_side(models: list[Record], arms: list[Arm]) -> Section:
+    def key(found: Record) -> tuple[str, str]:
+        return found.get("text_hash") or found["data_hash"], found["protocol"]
+
+    groups: dict[tuple[str, str], list[tuple[str, Record]]] = {}
+    for name, found in (
+        (m["name"], found) for m in models for found in m["measurements"] if "protocol" in found
+    ):
+        groups.setdefault(key(found), []).append((name, found))
+    elements: list[Element] = []
+    for place, theirs in groups.items():
+        ours = [
+            (arm.label + f", seed {next(iter(arm.runs))}" * (len(arm.runs) > 1), found)
+            for arm in arms
+            for found in arm.first["measurements"]
+            if "protocol" in found and key(found) == place
+        ]
+        elements += _compared([*ours, *theirs])
+        if arms and not ours:
+            elements.append(
+                Paragraph(
+                    "No run was measured on this text in this way. Give their evaluations the same `data`."
+                )
+            )
+    for name, found in (
+        (m["name"], found) for m in models for found in m["measurements"] if "probes" in found
+    ):
+        elements += [
+            _probed(name, found, probe) for probe in PROBES if found["probes"].get(probe, {}).get("rows")
+        ]
+    return Section("Models side by side", elements)
+
+
+def _compared(named: list[tuple[str, Record]]) -> list[Element]:
+    models, plain = [found for _, found in named], [name for name, _ in named]
+    names = [
+        name + f" ({plain[: at + 1].count(name)})" * (plain.count(name) > 1) for at, name in enumerate(plain)
+    ]
+    rows, first = comparison.side_by_side(models, names), models[-1]
+    metric, title, form = (
+        ("accuracy", "Accuracy", ".1%") if first["protocol"] == "task" else ("bpb", "Bits per byte", ".3f")
+    )
+    where = f"on {first['data']}, under {first['protocol']}, with 95% intervals over documents"
+    elements: list[Element] = [Paragraph(comparison.conclusion(models, rows).replace("\n", " "))]
+    elements += [Paragraph(f"Note: {note}.") for note in [comparison.caveat(models)] if note]
+    if any(row[metric] is not None for row in rows):
+        caption = f"Each model {where}. Values over 2.5 times the lowest are cut off."
+        elements.append(Picture("models", caption, plots.as_svg(partial(comparison.draw, models, rows))))
+    elements.append(Table(f"{title} {where}.", *comparison.columns(rows, metric, form)))
+    if any(row.get("ratio") for row in rows):
+        lengths = "; ".join(
+            f"{found['training_length']:,} for {name}" for name, found in zip(names, models, strict=True)
+        )
+        caption = f"Perplexity relative to the model's own at 1×. In tokens, that is {lengths}."
+        elements.append(Table(caption, *pivot(rows, "ratio", ".3f", "multiple", head="{:.3g}×".format)))
+    return elements
+
+
+def _probed(name: str, found: Record, probe: str) -> Table:
+    title, metric, form, across = PROBES[probe]
+    by_length = probe in ("recall", "passkey")
+    rows = [
+        row | {"label": row.get("label", name) + (f" at {row['length']:,}" if by_length else "")}
+        for row in found["probes"][probe]["rows"]
+    ]
+    return Table(f"{name}: {title}. Measured on {found['data']}.", *pivot(rows, metric, form, across))

@@ -1,0 +1,1 @@
+"""What every part needs: errors, atomic files, devices, tables and the look of plots."""

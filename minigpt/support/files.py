@@ -1,0 +1,89 @@
+"""Where files live, and how to write them so that a crash or a full disk never leaves half of one."""
+
+import json
+import math
+import os
+import shlex
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import Any
+
+from minigpt.support.errors import Damaged
+
+PathLike = str | os.PathLike[str]
+Content = bytes | memoryview | str
+PARTIAL = ".*.[0-9]*.partial"  # what a killed write leaves behind
+
+
+def shipped(folder: str) -> Path:
+    """`configs` or `data`: inside the package in a wheel, beside it in a checkout."""
+    package = Path(__file__).parents[1]
+    in_wheel = package / "_shipped" / folder
+    return in_wheel if in_wheel.is_dir() else package.parent / folder
+
+
+def cache_folder() -> Path:
+    from platformdirs import user_cache_path
+
+    return Path(os.environ.get("MINIGPT_CACHE") or user_cache_path("minigpt")).expanduser()
+
+
+def write_atomically(path: Path, content: Content) -> None:
+    """Readers see the old file or the whole new one, whenever the process or the machine stops."""
+    write_together(path.parent, {path.name: content})
+
+
+def write_together(folder: Path, files: Mapping[str, Content], replacing: Iterable[str] = ()) -> None:
+    """No file in the folder changes until all the new ones are on the disk. Those in `replacing` then go."""
+    paths = [folder / name for name in files]
+    partials = [path.with_name(f".{path.name}.{os.getpid()}.partial") for path in paths]
+    try:
+        for path, partial, content in zip(paths, partials, files.values(), strict=True):  # noqa: B007
+            with partial.open("wb") as file:
+                file.write(content.encode(errors="backslashreplace") if isinstance(content, str) else content)
+                file.flush()
+                os.fsync(file.fileno())
+        for path, partial in zip(paths, partials, strict=True):
+            partial.replace(path)
+    except OSError as error:  # a full disk names no file
+        raise OSError(error.errno, error.strerror, str(path)) from error
+    finally:
+        for partial in partials:
+            partial.unlink(missing_ok=True)
+    for name in set(replacing) - files.keys():
+        (folder / name).unlink(missing_ok=True)
+
+
+def as_json(value: Any) -> str:
+    return json.dumps(finite(value), indent=2) + "\n"
+
+
+def write_json(path: Path, value: Any) -> None:
+    write_atomically(path, as_json(value))
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    try:
+        found = json.loads(path.read_bytes())
+    except (OSError, ValueError, RecursionError) as error:
+        raise Damaged(
+            f"{path} is missing or damaged ({getattr(error, 'strerror', None) or error})"
+        ) from error
+    if not isinstance(found, dict):
+        raise Damaged(f"{path} is missing or damaged (it is not a JSON object)")
+    return found
+
+
+def as_argument(path: PathLike) -> str:
+    """A path for a command that the user can paste: quoted, and never taken for a flag."""
+    text = os.fspath(path)
+    return shlex.quote(f".{os.sep}{text}" if text.startswith("-") else text)
+
+
+def finite(value: Any) -> Any:
+    """With None for NaN and infinity, which JSON lacks."""
+    if isinstance(value, dict):
+        return {key: finite(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return list(map(finite, value))
+    return None if isinstance(value, float) and not math.isfinite(value) else value
