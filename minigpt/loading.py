@@ -6,9 +6,8 @@ from dataclasses import replace
 from pathlib import Path
 from typing import TypeGuard, cast
 
-from torch import nn
-
 from minigpt.data import Tokenizer
+from minigpt.model.language_model import LACKS_OUR_LAYERS, LanguageModel
 from minigpt.model.transformer import Transformer
 from minigpt.runs import migrations
 from minigpt.runs.folder import Run
@@ -16,14 +15,15 @@ from minigpt.support.devices import pick_device
 from minigpt.support.errors import UserError
 from minigpt.support.files import PathLike
 
-Model = PathLike | Transformer | tuple[Transformer, Tokenizer]
+Model = PathLike | LanguageModel | tuple[LanguageModel, Tokenizer]
 
 
 def load(
     model: PathLike, scaling: str | None = None, factor: float | None = None, *, device: str = "cpu"
-) -> tuple[Transformer, Tokenizer]:
+) -> tuple[LanguageModel, Tokenizer]:
     """A model, ready for inference, and its tokenizer. Without `scaling`, the model keeps its own."""
     place = pick_device(device)
+    transformer: LanguageModel
     if run := run_of(model):
         run.settings.scaled(scaling, factor)  # refuse a bad one before the weights are read
         transformer, tokenizer = run.model(), run.tokenizer()
@@ -40,9 +40,9 @@ def load(
 def opened(model: Model, device: str) -> tuple[Transformer, Tokenizer]:
     """Also for a model that is loaded already, which stays as it is, and where it is unless `device` says."""
     if is_path(model):
-        return load(model, device=device)
+        return cast(tuple[Transformer, Tokenizer], load(model, device=device))
     given, tokenizer = model if isinstance(model, tuple) and len(model) == 2 else (model, None)
-    if not isinstance(given, nn.Module) or not hasattr(given, "hidden") or not (tokenizer or given.source):
+    if not isinstance(given, LanguageModel) or not (tokenizer or given.source):
         raise UserError("a model is a run folder, hf: and an id, or what minigpt.load returns.")
     loaded = cast(Transformer, given)
     moves = device != "auto" and pick_device(device) != loaded.tokens.device
@@ -64,12 +64,16 @@ def why_not_ours(model: object) -> str | None:
     """For what needs the inside of our own model."""
     if isinstance(model, Transformer):
         return None
-    return "it needs minigpt's own layers, and this model runs through transformers"
+    return LACKS_OUR_LAYERS
 
 
-def require_ours(model: object, what: str) -> None:
-    if reason := why_not_ours(model):
-        raise UserError(f"cannot {what}: {reason}. Choose a Llama, Mistral, Qwen2, Qwen3 or SmolLM3 model.")
+def require_ours(model: LanguageModel, action: str) -> Transformer:
+    """Return the model if it has our own layers, and otherwise refuse the action."""
+    if not isinstance(model, Transformer):
+        raise UserError(
+            f"cannot {action}: {LACKS_OUR_LAYERS}. Choose a Llama, Mistral, Qwen2, Qwen3 or SmolLM3 model."
+        )
+    return model
 
 
 def run_of(model: PathLike) -> Run | None:
@@ -84,7 +88,7 @@ def export(
     from minigpt import hf
 
     transformer, tokenizer = load(model, scaling, factor)
-    require_ours(transformer, f"export {os.fspath(model)}")
+    transformer = require_ours(transformer, f"export {os.fspath(model)}")
     rope, folder = transformer.settings.layout.rope, Path(out).expanduser()
     if (
         scaling

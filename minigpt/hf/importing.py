@@ -1,16 +1,17 @@
 """A checkpoint as one of our own models where that has the same logits, and otherwise as it is."""
 
 from dataclasses import replace
-from typing import Any, cast
+from typing import Any
 
 import torch
 
 from minigpt.data.tokenizer import Origin, Tokenizer
 from minigpt.hf.architecture import named_views, read_settings, their_names
-from minigpt.hf.foreign import wrapped
 from minigpt.hf.pretrained import load_config, load_network, require_room, using_transformers
 from minigpt.hf.repository import fetch_weights, find_folder
 from minigpt.hf.tokenizer import read_tokenizer
+from minigpt.hf.wrapped import wrapped
+from minigpt.model.language_model import LanguageModel
 from minigpt.model.transformer import Transformer
 from minigpt.settings import ModelSettings
 from minigpt.support.errors import UserError
@@ -20,7 +21,7 @@ COMPARED_WINDOW = 4
 TOLERANCE = 1e-3  # as a share of the largest logit
 
 
-def load(source: str) -> tuple[Transformer, Tokenizer]:
+def load(source: str) -> tuple[LanguageModel, Tokenizer]:
     """The model in a folder or under a hub id: in float32, on the CPU, in evaluation mode."""
     try:
         with using_transformers():
@@ -32,7 +33,7 @@ def load(source: str) -> tuple[Transformer, Tokenizer]:
         fetch_weights(source, folder, getattr(config, "transformers_weights", None))
         with using_transformers():
             network = load_network(folder, config)
-            return _converted(network) or cast(Transformer, wrapped(network)), tokenizer
+            return _converted(network) or wrapped(network), tokenizer
     except UserError as error:
         raise UserError(f"cannot load hf:{source}: {error}") from error
 

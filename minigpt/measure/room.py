@@ -4,15 +4,13 @@ from typing import Any
 
 import numpy as np
 
-from minigpt.loading import why_not_ours
 from minigpt.support import devices
 
 
 def window_bytes(model: Any, length: int) -> int:
     s = model.settings
     held = 3 * s.dim + max(5 * s.heads * s.head_size, 3 * s.mlp_size)  # for each token, within a layer
-    if why_not_ours(model):  # transformers holds the mask whole, and without SDPA the scores too
-        held += length * (4 * s.heads if model.network.config._attn_implementation == "eager" else 2)
+    held += length * model.floats_per_token_pair
     return 4 * held * length
 
 

@@ -44,7 +44,7 @@ class Cache:
         parts = {plan: plan and plan.at(self._piece) for plan in set(self.plans)}  # layers share plans
         return self._piece, [parts[plan] for plan in self.plans]
 
-    def _rewind(self, tokens: int) -> None:
+    def rewind(self, tokens: int) -> None:
         """Forget all but the first tokens, so that one context can be given several endings."""
         self._piece = slice(0, tokens)
 

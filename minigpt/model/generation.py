@@ -9,7 +9,7 @@ from torch import Tensor
 
 from minigpt.data import Tokenizer
 from minigpt.model.cache import Cache
-from minigpt.model.transformer import Transformer
+from minigpt.model.language_model import LanguageModel
 from minigpt.options import SamplingOptions, takes
 from minigpt.support.devices import require_memory
 from minigpt.support.errors import UserError
@@ -20,14 +20,14 @@ GREEDY = SamplingOptions(temperature=0)
 
 @takes(SamplingOptions)
 def generate(
-    model: Transformer, tokenizer: Tokenizer, prompt: str = "", *, options: SamplingOptions
+    model: LanguageModel, tokenizer: Tokenizer, prompt: str = "", *, options: SamplingOptions
 ) -> Iterator[str]:
     """The prompt's continuation, in pieces. It ends early if the model ends the document."""
     ids = tokenizer.encode(prompt)
     if not ids or tokenizer.expects_start:
         ids = [tokenizer.start_id, *ids]
     if (max_new_tokens := options.max_new_tokens) is None:
-        room = (model.scheme.max_length or math.inf) - len(ids) + 1
+        room = (model.max_length or math.inf) - len(ids) + 1
         max_new_tokens = int(max(1, min(NEW_TOKENS, room)))
     if reason := model.why_too_long(len(ids) + max_new_tokens - 1):
         raise UserError(
@@ -44,7 +44,7 @@ def generate(
 
 @torch.inference_mode()
 def sample(
-    model: Transformer,
+    model: LanguageModel,
     ids: list[int],
     count: int,
     options: SamplingOptions = GREEDY,

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from minigpt.model.banded import LayerPlan, Operands, as_banded, banded_attention
+from minigpt.model.language_model import LanguageModel
 from minigpt.model.transformer import Transformer
 
 
@@ -31,7 +32,7 @@ def operands_of(block: Any, x: Tensor, plan: LayerPlan) -> Operands:
     return as_banded(plan).operands(x, q, k, v, None)
 
 
-def last_hidden(model: Transformer, ids: Tensor, count: int) -> Tensor:
+def last_hidden(model: LanguageModel, ids: Tensor, count: int) -> Tensor:
     """`model.hidden(ids)[:, -count:]`, in evaluation mode. In the last layer, the others are only keys."""
     if count < ids.shape[1] and isinstance(model, Transformer):
         *earlier, last = model.blocks

@@ -12,13 +12,14 @@ from torch import Tensor
 from minigpt.kernels import accelerated
 from minigpt.kernels.functions import first_order
 from minigpt.kernels.products import operand, product
+from minigpt.model.language_model import LanguageModel
 
 IGNORE = -100  # a target that is not scored
 
 
 @torch.no_grad()
 @accelerated
-def token_losses(model: Any, hidden: Tensor, targets: Tensor) -> Tensor:
+def token_losses(model: LanguageModel, hidden: Tensor, targets: Tensor) -> Tensor:
     """The loss of each target, in nats, from the model's `hidden` states."""
     rows = _rows_at_once(model.output_weight)
     chunks = zip(hidden.flatten(0, -2).split(rows), targets.flatten().split(rows), strict=True)

@@ -14,6 +14,7 @@ from torch import Tensor, nn
 from minigpt.kernels import accelerated
 from minigpt.model.banded import Banded, LayerPlan, needs_bands, plan_bands
 from minigpt.model.cache import Cache, LayerCache
+from minigpt.model.language_model import LanguageModel
 from minigpt.positions.scalings import Scaling
 from minigpt.positions.scheme import Scheme, find_scheme, require_shape
 from minigpt.settings import ModelSettings
@@ -116,10 +117,7 @@ class Block(nn.Module):
         return x + self.dropout(self.mlp(self.mlp_norm(x)))
 
 
-class Transformer(nn.Module):
-    source = ""  # the MODEL that it was loaded from
-    step: int | None = None  # of a run's training, at which these weights were saved
-
+class Transformer(LanguageModel):
     def __init__(self, settings: ModelSettings, vocab_size: int, seed: int = 0) -> None:
         super().__init__()
         self.settings = s = settings
@@ -135,6 +133,10 @@ class Transformer(nn.Module):
     @property
     def output_weight(self) -> Tensor:  # [vocab, dim]
         return self.tokens if self.head is None else self.head
+
+    @property
+    def max_length(self) -> int | None:
+        return self.scheme.max_length
 
     def forward(self, ids: Tensor, cache: Cache | None = None) -> Tensor:
         """Logits [batch, tokens, vocab] for the token after each of `ids` [batch, tokens]."""
@@ -176,10 +178,10 @@ class Transformer(nn.Module):
         return [self.scheme.rotation(positions, length)] * len(self.blocks)
 
     def why_too_long(self, length: int) -> str | None:
-        if (limit := self.scheme.max_length) is None or length <= limit:
+        if self.max_length is None or length <= self.max_length:
             return None
         remedy = "for more, fine-tune with --init-from and a longer --context"
-        return f"{self.settings.pos} positions end at {limit} tokens; {remedy}"
+        return f"{self.settings.pos} positions end at {self.max_length} tokens; {remedy}"
 
     def scaled(self, scaling: str | Scaling | None, factor: float | None = None) -> "Transformer":
         """The same weights, shared and not copied, under another scaling."""

@@ -48,7 +48,7 @@ def new_run(given: dict[str, Any], group: ProcessGroup, held: ExitStack) -> Star
     parent, parent_run, tokenizer, lineage, defaults = None, None, None, None, todays_defaults()
     if source := given.get("init_from"):
         (parent, tokenizer), parent_run = load(source), run_of(source)
-        require_ours(parent, f"fine-tune {source}")
+        parent = require_ours(parent, f"fine-tune {source}")
         s = fine_tune_settings(given, parent.settings, parent_run, defaults)
         lineage = {
             "model": source,

@@ -136,7 +136,7 @@ def test_other_families_have_their_logits_with_a_cache_too(family, tmp_path):
     ids, cache = torch.arange(30)[None], minigpt.Cache(30)
     pieces = [model(piece, cache) for piece in ids.split([20, 1, 9], dim=1)]
     assert None not in cache.pasts.values()
-    cache._rewind(20)
+    cache.rewind(20)
     pieces.append(model(ids[:, 20:], cache))
     expected = reference(ids).logits
     torch.testing.assert_close(

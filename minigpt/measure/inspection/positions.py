@@ -37,7 +37,7 @@ def position_figures(
     found = []
     for number, (name, model) in enumerate(scaled.items()):
         most = LONGEST_ELSEWHERE if why_not_ours(model) else LONGEST
-        length = min(max(longest, 2 * model.settings.context), model.scheme.max_length or most, most)
+        length = min(max(longest, 2 * model.settings.context), model.max_length or most, most)
         for caption, figure in (
             *_vectors(model, length),
             *_plan(model, length),

@@ -34,7 +34,7 @@ def _last_steps(model: Transformer, ids: torch.Tensor, steps: int) -> Callable[[
     model.hidden(ids[:, :read], cache)
 
     def decode() -> None:
-        cache._rewind(read)
+        cache.rewind(read)
         for at in range(read, ids.shape[1]):
             int(model(ids[:, at : at + 1], cache).argmax())  # waits for a GPU
 

@@ -96,7 +96,7 @@ def ending_losses(model: Transformer, context: np.ndarray, endings: np.ndarray) 
     device, cache, losses = model.tokens.device, Cache(len(context) + endings.shape[1] - 1), []
     model.hidden(torch.from_numpy(context)[None].to(device), cache)
     for ending in torch.from_numpy(endings).to(device):
-        cache._rewind(len(context))
+        cache.rewind(len(context))
         hidden = model.hidden(ending[None, :-1], cache)
         losses.append(float(token_losses(model, hidden, ending[None, 1:]).mean()))
     return losses

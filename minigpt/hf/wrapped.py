@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from minigpt.hf.rope import GLOBAL, KNOWN_KEYS, read_rope, write_rope
 from minigpt.kernels.products import Products
 from minigpt.model.cache import Cache
+from minigpt.model.language_model import LanguageModel
 from minigpt.positions.scalings import AUTO, Scaling
 from minigpt.positions.scheme import Scheme
 from minigpt.settings import ModelSettings
@@ -24,7 +25,7 @@ LENGTH_KEYS = ("max_position_embeddings", "max_seq_len", "seq_length", "context_
 USUAL_LENGTH = 2048
 
 
-class Foreign(nn.Module):
+class WrappedModel(LanguageModel):
     def __init__(self, network: Any) -> None:
         super().__init__()
         self.network, self.config = network, network.config.get_text_config()
@@ -34,11 +35,18 @@ class Foreign(nn.Module):
         )
         self.runs_apart = True  # whether its output layer can be run on its own, a few rows at a time
         self.settings = self._own = self._read_settings()
+        # transformers holds the mask whole, and without SDPA the scores too.
+        is_eager = network.config._attn_implementation == "eager"
+        self.floats_per_token_pair = 4 * self.settings.heads if is_eager else 2
         self.scheme = Scheme(self.settings.layout)
         self.scheme.max_length = self.settings.context if self._has_a_last_position() else None
 
     @property
-    def tokens(self) -> Tensor:
+    def max_length(self) -> int | None:
+        return self.scheme.max_length
+
+    @property
+    def tokens(self) -> Tensor:  # type: ignore[override]
         return self.network.get_input_embeddings().weight
 
     @property
@@ -46,7 +54,7 @@ class Foreign(nn.Module):
         return self.network.get_output_embeddings().weight
 
     @property
-    def blocks(self) -> nn.ModuleList:
+    def blocks(self) -> nn.ModuleList:  # type: ignore[override]
         lists = [m for m in self._decoder().modules() if isinstance(m, nn.ModuleList)]
         return max(lists, key=lambda found: sum(p.numel() for p in found.parameters()))
 
@@ -102,7 +110,7 @@ class Foreign(nn.Module):
         limit = self.scheme.max_length
         return f"{self.settings.pos} positions end at {limit:,} tokens" if limit and length > limit else None
 
-    def scaled(self, scaling: str | Scaling | None, factor: float | None = None) -> "Foreign":
+    def scaled(self, scaling: str | Scaling | None, factor: float | None = None) -> "WrappedModel":
         twin = copy.copy(self)
         twin.settings = self.settings.scaled(scaling, factor)
         if (new := twin.settings.layout.rope.scaling).name not in SCALINGS or new.logn:
@@ -227,8 +235,8 @@ def _cpu_autocast() -> Any:
 
 
 @torch.no_grad()
-def wrapped(network: Any) -> Foreign:
-    model = Foreign(network).eval()
+def wrapped(network: Any) -> WrappedModel:
+    model = WrappedModel(network).eval()
     ids = torch.tensor([[3, 4, 5, 6], [3, 4, 5, 7]]) % len(model.tokens)
     theirs = network(ids, use_cache=False).logits
     if theirs.isnan().any():

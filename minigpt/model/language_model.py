@@ -1,0 +1,70 @@
+"""What the commands ask of a model, whether it is our `Transformer` or one that transformers runs.
+
+Some work needs our own layers, such as training and the probes that look inside attention. Code that does it
+asks one question, `isinstance(model, Transformer)`, and gives `LACKS_OUR_LAYERS` as its reason to refuse.
+"""
+
+from abc import ABC, abstractmethod
+from typing import Self
+
+import torch
+from torch import Tensor, nn
+
+from minigpt.model.cache import Cache
+from minigpt.positions.scalings import Scaling
+from minigpt.settings import ModelSettings
+
+LACKS_OUR_LAYERS = "it needs minigpt's own layers, and this model runs through transformers"
+
+
+class LanguageModel(nn.Module, ABC):
+    """A causal language model. `model(ids, cache)` equals `model.logits(model.hidden(ids, cache))`."""
+
+    settings: ModelSettings
+    tokens: Tensor  # the table of token vectors, [vocab, dim]
+    blocks: nn.ModuleList
+    source = ""  # the MODEL that it was loaded from
+    step: int | None = None  # the step of a run's training at which these weights were saved
+
+    @property
+    def device(self) -> torch.device:
+        return self.tokens.device
+
+    @property
+    @abstractmethod
+    def output_weight(self) -> Tensor:
+        """The weight of the output layer, [vocab, dim]."""
+
+    @property
+    @abstractmethod
+    def max_length(self) -> int | None:
+        """The longest sequence that the model's positions allow, if they have an end."""
+
+    @abstractmethod
+    def hidden(self, ids: Tensor, cache: Cache | None = None) -> Tensor:
+        """What reaches the output layer, [batch, tokens, dim], for `ids` [batch, tokens]."""
+
+    @abstractmethod
+    def logits(self, hidden: Tensor) -> Tensor:
+        """The output layer, which can be run on a few rows of `hidden` at a time."""
+
+    @abstractmethod
+    def why_too_long(self, length: int) -> str | None:
+        """The reason why the model cannot read this many tokens, or None if it can."""
+
+    @abstractmethod
+    def scaled(self, scaling: str | Scaling | None, factor: float | None = None) -> Self:
+        """The same weights, shared and not copied, under another scaling. None keeps what the model has."""
+
+    # A model that lacks our layers overrides the rest. Our own are read directly, as in layers.py.
+
+    floats_per_token_pair = 0  # what a layer holds for each query and key. Ours never holds them all
+
+    @property
+    def position_table(self) -> Tensor | None:
+        """The table of learned position vectors that the model reports, if any."""
+        return None
+
+    def attention_maps(self, ids: Tensor) -> list[Tensor]:
+        """The attention weights that the model reports: [batch, heads, queries, keys] for each layer."""
+        return []
