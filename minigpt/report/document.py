@@ -6,18 +6,17 @@ import re
 from dataclasses import dataclass, field
 from typing import Any
 
+from tabulate import LATEX_ESCAPE_RULES
+
 from minigpt.study.arms import Arm
 from minigpt.study.observations import measured
 from minigpt.study.records import Record
 from minigpt.support.pages import page
 from minigpt.support.tables import inert, printable, table
 
-LATEX = {
-    **{symbol: "\\" + symbol for symbol in "&%$#_{}"},
-    **{"\\": r"\textbackslash{}", "~": r"\textasciitilde{}", "^": r"\textasciicircum{}"},
-    **{"<": r"\textless{}", ">": r"\textgreater{}", "|": r"\textbar{}", "[": "{[}", "]": "{]}", "*": "{*}"},
-    **{"×": r"$\times$", "“": "``", "”": "''", "…": r"\ldots{}"},
-}
+# What tabulate leaves as it is, although LaTeX would misread it or lack it.
+LATEX = {"|": r"\textbar{}", "[": "{[}", "]": "{]}", "*": "{*}"}
+LATEX |= {"×": r"$\times$", "“": "``", "”": "''", "…": r"\ldots{}"}
 SERIES = ("curve", "by-position")  # many points each, and kept in results.json
 
 
@@ -133,29 +132,16 @@ def _one_line(text: str) -> str:
 
 
 def as_latex(tables: list[Table]) -> str:
-    def line(cells: list[str]) -> str:
-        return "    " + " & ".join(map(_latex, cells)) + r" \\"
-
     parts = [
         r"% Needs \usepackage{adjustbox,booktabs}. Names outside Latin scripts need XeLaTeX or LuaLaTeX."
     ]
     for found in tables:
-        columns = "l" + ("l" if found.prose else "r") * (len(found.header) - 1)
-        parts += [r"\begin{table}", r"  \centering", rf"  \caption{{{_latex(found.caption)}}}"]
-        parts += [r"  \begin{adjustbox}{max width=\linewidth}", rf"  \begin{{tabular}}{{{columns}}}"]
-        parts += [
-            r"    \toprule",
-            line(found.header),
-            r"    \midrule",
-            *map(line, found.rows),
-            r"    \bottomrule",
-        ]
-        parts += [r"  \end{tabular}", r"  \end{adjustbox}", r"\end{table}"]
+        caption = _one_line(found.caption).translate(str.maketrans(LATEX_ESCAPE_RULES | LATEX))
+        tabular = table(found.header, found.rows, found.prose, "latex_booktabs")
+        parts += [r"\begin{table}", r"\centering", rf"\caption{{{caption}}}"]
+        parts += [r"\begin{adjustbox}{max width=\linewidth}", tabular.translate(str.maketrans(LATEX))]
+        parts += [r"\end{adjustbox}", r"\end{table}"]
     return "\n".join(parts) + "\n"
-
-
-def _latex(text: str) -> str:
-    return "".join(LATEX.get(character, character) for character in _one_line(text))
 
 
 def as_csv(arms: list[Arm], models: list[Record]) -> str:

@@ -8,12 +8,13 @@ from typing import Any
 import matplotlib
 from matplotlib.figure import Figure
 from matplotlib.ticker import LogLocator, MaxNLocator, NullLocator
+from wcwidth import wcswidth
 
 from minigpt.measure.probes.recall import COPIES
 from minigpt.report.lines import Line, rows_of
 from minigpt.study.arms import Arm
 from minigpt.support.figures import COLOURS, heat_maps, legend, new_figure, plot_lines, rendered
-from minigpt.support.tables import Row, text_width
+from minigpt.support.tables import Row, printable
 
 BLUE, VERMILION, GREEN, PINK, ORANGE, SKY, BLACK = COLOURS
 SCHEME_COLOURS = {
@@ -85,7 +86,7 @@ def curves(
     short = {name: ", ".join(part for part in own if part not in shared) for name, own in parts.items()}
     if not all(short.values()) or len(set(short.values())) < len(short):
         shared, short = [], names
-    widest = max(map(text_width, short.values()))
+    widest = max(wcswidth(printable(name)) for name in short.values())
     columns = 3 if widest < 17 else 2 if widest < 30 else 1
     figure, [axes] = new_figure(width=6, height=3.9 + 0.25 * -(-len(looks) // columns) * -(-widest // 36))
     bottom, top = min(row["mean"] for row in rows), min(max(row["mean"] for row in rows), ceiling)

@@ -13,7 +13,7 @@ import numpy as np
 
 from minigpt.support.tables import Row, grouped, printable
 
-if TYPE_CHECKING:
+if TYPE_CHECKING:  # matplotlib is slow to import, and training needs it only at its end
     from matplotlib.axes import Axes
     from matplotlib.figure import Figure
 
@@ -21,20 +21,20 @@ if TYPE_CHECKING:
 COLOURS = ("#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#000000")
 
 
-def new_figure(
-    panels: int = 1, width: float = 7.0, height: float = 4.2, columns: int | None = None
-) -> tuple[Figure, list[Axes]]:
-    """The sizes are those of one panel, in inches."""
+def new_figure(panels: int = 1, width: float = 7.0, height: float = 4.2) -> tuple[Figure, list[Axes]]:
+    """A figure and its panels, of which up to four stand in a row. The sizes are one panel's, in inches."""
     from matplotlib.figure import Figure
 
-    columns = min(panels, columns or panels)
+    columns = min(panels, 4)
     rows = math.ceil(panels / columns)
     figure = Figure(figsize=(width * columns, height * rows), layout="constrained")
-    all_axes = [figure.add_subplot(rows, columns, number + 1) for number in range(panels)]
-    for axes in all_axes:
+    for number in range(panels):
+        axes = figure.add_subplot(rows, columns, number + 1)
         axes.spines[["top", "right"]].set_visible(False)
         axes.grid(alpha=0.25)
-    return figure, all_axes
+        # When the colours run out, they come again with dashes.
+        axes.set_prop_cycle(color=3 * COLOURS, linestyle=np.repeat(["-", "--", ":"], len(COLOURS)))
+    return figure, figure.axes
 
 
 def message_figure(text: str) -> Figure:
@@ -50,33 +50,33 @@ def plot_lines(
     rows: list[Row],
     x: str,
     y: str,
-    styles: dict[str, dict[str, Any]] | None = None,
+    styles: dict[str, Row] | None = None,
     ceiling: float = math.inf,
 ) -> None:
-    """One line for each label, with its interval as a band that ends where the line passes `ceiling`."""
-    for index, (name, line) in enumerate(grouped(rows).items()):
-        lap, colour = divmod(index, len(COLOURS))
-        usual = {"color": COLOURS[colour], "linestyle": ("-", "--", ":")[lap % 3], "marker": "o"}
-        style, line = styles[name] if styles else usual, sorted(line, key=lambda row: row[x])
-        xs, ys, low, high = (
-            np.array([r.get(k) for r in line], float) for k in (x, y, f"{y}_low", f"{y}_high")
-        )
-        axes.plot(xs, ys, markersize=4 if len(xs) < 12 else 0, label=name, **style)
-        in_sight = (ys <= ceiling) | (np.append(np.inf, ys)[:-1] <= ceiling)
-        axes.fill_between(
-            xs, low, high, where=in_sight.tolist(), color=style["color"], alpha=0.13, linewidth=0
-        )
+    """Draw a line for each label, with its interval as a band that ends where the line passes `ceiling`."""
+    for label, line in grouped(rows).items():
+        line.sort(key=lambda row: row[x])
+        points = [[row.get(key) for key in (x, y, f"{y}_low", f"{y}_high")] for row in line]
+        xs, ys, low, high = np.array(points, float).T  # None becomes NaN, which is not drawn
+        style = styles[label] if styles else {"marker": "o"}
+        [drawn] = axes.plot(xs, ys, markersize=4, label=label, **style)
+        if len(xs) >= 12:
+            drawn.set_markersize(0)
+        in_sight: Any = ys <= ceiling
+        in_sight[1:] |= ys[:-1] <= ceiling  # the band follows the line on its way out
+        axes.fill_between(xs, low, high, where=in_sight, color=drawn.get_color(), alpha=0.13, linewidth=0)
 
 
-def legend(place: Axes | Figure, axes: Axes, **look: Any) -> None:
+def legend(place: Axes | Figure, axes: Axes, fontsize: str | float = "small", **look: Any) -> None:
+    """Put the names of the lines of `axes` in `place`. A user's name may start with _, or hold a $."""
     named = [line for line in axes.lines if not str(line.get_label()).startswith("_child")]
     labels = [textwrap.fill(str(line.get_label()), 36, max_lines=4, placeholder="…") for line in named]
-    look.setdefault("fontsize", "small")
-    for text in place.legend(named, labels, frameon=False, **look).get_texts():
+    for text in place.legend(named, labels, frameon=False, fontsize=fontsize, **look).get_texts():
         text.set_parse_math(False)
 
 
 def doubling_axis(axes: Axes, name: str) -> None:
+    """Give every doubling of x the same width."""
     axes.set_xscale("log", base=2)
     axes.xaxis.set_major_formatter("{x:,.10g}")
     axes.set_xlabel(name)
@@ -93,16 +93,16 @@ def heat_maps(
 ) -> Figure:
     """One map of the metric for each title, all on one scale. `shade` is 0 for white and 1 for dark."""
     everything = [row for rows in maps.values() for row in rows]
-    ys, xs = (sorted(grouped(everything, key)) for key in (down, across))
-    top = max(1.0, *(row[metric] for row in everything))
-    figure, panels = new_figure(len(maps), 1.3 + 0.55 * len(xs), 1.3 + 0.4 * len(ys), columns=3)
+    xs, ys = sorted(grouped(everything, across)), sorted(grouped(everything, down))
+    top = max(1, *grouped(everything, metric))
+    figure, panels = new_figure(len(maps), 1.3 + 0.55 * len(xs), 1.3 + 0.4 * len(ys))
     for axes, (title, rows) in zip(panels, maps.items(), strict=True):
         grid = np.full((len(ys), len(xs)), math.nan)
         for row in rows:
             x, y = xs.index(row[across]), ys.index(row[down])
             grid[y, x] = shade(row[metric]) if shade else row[metric] / top
             ink = "white" if grid[y, x] > 0.6 else "black"
-            axes.text(x, y, f"{row[metric]:{form}}", ha="center", va="center", color=ink, fontsize="small")
+            axes.text(x, y, format(row[metric], form), ha="center", va="center", color=ink, fontsize="small")
         axes.imshow(grid, cmap="Blues", vmin=0, vmax=1, aspect="auto", origin="lower", interpolation="none")
         for axis, key, ticks in ((axes.xaxis, across, xs), (axes.yaxis, down, ys)):
             axis.set_ticks(range(len(ticks)), [f"{tick:,.10g}" for tick in ticks], fontsize="small")
@@ -114,17 +114,20 @@ def heat_maps(
 
 
 def as_png(figure: Figure, title: str = "") -> bytes:
+    """The figure as a PNG file. The title goes above any that the figure has."""
     if title:
-        figure.suptitle("\n".join(filter(None, [title, figure.get_suptitle()])), parse_math=False, wrap=False)
+        figure.suptitle(f"{title}\n{figure.get_suptitle()}".strip(), parse_math=False)
     return rendered(figure, format="png", dpi=130)
 
 
-def rendered(figure: Figure, **how: Any) -> bytes:
+def rendered(figure: Figure, **options: Any) -> bytes:
+    """The bytes that `savefig` writes with these options, once every text is safe to write."""
     from matplotlib.text import Text
 
     for text in figure.findobj(Text):
         text.set_text(printable(text.get_text()))
+    image = io.BytesIO()
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Glyph .* missing")  # a name may be in any script
-        figure.savefig(image := io.BytesIO(), **how)
+        figure.savefig(image, **options)
     return image.getvalue()

@@ -6,22 +6,25 @@ from typing import Any
 
 
 def page(template: str, **values: Any) -> str:
-    """Every value is escaped, so that a user's text stays text."""
+    """Fill in a file of minigpt/templates. Every value is escaped, so that a user's text stays text."""
     from jinja2 import Environment, PackageLoader, StrictUndefined
 
-    pages = Environment(
+    templates = Environment(
         loader=PackageLoader("minigpt"),
         autoescape=True,
         undefined=StrictUndefined,
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    pages.filters["data_uri"] = data_uri
-    return pages.get_template(template).render(**values)
+    templates.filters["data_uri"] = data_uri
+    return templates.get_template(template).render(values)
 
 
 class Displayed(dict[str, Any]):
-    """Results that stay the dict that they are."""
+    """A command's results: a plain dict that can also show itself as text, as a frame or in a notebook.
+
+    The results of a dry run have a `plan`, and no rows or plots.
+    """
 
     def summary(self) -> str:
         """What the command prints."""
@@ -31,27 +34,34 @@ class Displayed(dict[str, Any]):
         return self["rows"]
 
     def _images(self) -> list[bytes | str]:
-        """PNG or SVG."""
+        """The plots that a notebook shows, each as PNG bytes or as SVG text."""
         return []
 
     def to_frame(self) -> Any:
         """The rows, as a pandas DataFrame."""
-        import pandas
+        from pandas import DataFrame
 
-        return pandas.DataFrame(self["plan"] if "plan" in self else self._rows())
+        if "plan" in self:
+            return DataFrame(self["plan"])
+        return DataFrame(self._rows())
 
     def _repr_html_(self) -> str:
-        images = [] if "plan" in self else self._images()
-        tags = (f'<img alt="plot" style="width: 44rem; max-width: 100%" src="{data_uri(x)}">' for x in images)
-        text = f'<pre style="white-space: pre; overflow-x: auto">{html.escape(self.summary())}</pre>'
-        return text + "".join(tags)
+        markup = f'<pre style="white-space: pre; overflow-x: auto">{html.escape(self.summary())}</pre>'
+        if "plan" not in self:
+            for image in self._images():
+                markup += f'<img alt="plot" style="width: 44rem; max-width: 100%" src="{data_uri(image)}">'
+        return markup
 
 
 def framed(whole_page: str) -> str:
+    """A whole page as one element, so that its scripts and styles cannot reach the notebook around it."""
     look = "width: 100%; height: 46rem; border: 0"
     return f'<iframe sandbox="allow-scripts" style="{look}" srcdoc="{html.escape(whole_page)}"></iframe>'
 
 
 def data_uri(image: bytes | str) -> str:
-    kind, raw = ("svg+xml", image.encode(errors="replace")) if isinstance(image, str) else ("png", image)
-    return f"data:image/{kind};base64,{base64.b64encode(raw).decode()}"
+    """An address that holds the image itself, which is PNG bytes or SVG text."""
+    kind = "png"
+    if isinstance(image, str):
+        kind, image = "svg+xml", image.encode(errors="replace")
+    return f"data:image/{kind};base64,{base64.b64encode(image).decode()}"
