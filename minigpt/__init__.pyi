@@ -5,14 +5,14 @@ from .measure.inspection.texts import inspect as inspect
 from .measure.probes.probing import probe as probe
 from .model.cache import Cache as Cache
 from .model.generation import generate as generate
+from .positions.frequencies import RopeParameters as RopeParameters
+from .positions.layout import Layout as Layout
+from .positions.registry import register_scheme as register_scheme
 from .positions.rope import Rotation as Rotation
-from .positions.scalings import RopeParameters as RopeParameters
 from .positions.scalings import register_scaling as register_scaling
 from .positions.scheme import Band as Band
-from .positions.scheme import Layout as Layout
 from .positions.scheme import Scheme as Scheme
 from .positions.scheme import Scores as Scores
-from .positions.scheme import register_scheme as register_scheme
 from .report.writing import report as report
 from .support.errors import UserError as UserError
 from .sweep.session import sweep as sweep

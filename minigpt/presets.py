@@ -178,7 +178,7 @@ def _as_meant(name: str, value: Any, kind: Any) -> Any:
             return None
         return float(value) if int in options and re.fullmatch(r"\d+\.?\d*[eE]\+?\d{1,2}", value) else value
     if name == "pos":
-        from minigpt.positions.scheme import scheme_name
+        from minigpt.positions.registry import scheme_name
 
         return scheme_name(value)
     if (

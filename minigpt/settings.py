@@ -11,8 +11,8 @@ from typing import TYPE_CHECKING, Any, Literal, Self
 from minigpt.support.errors import UserError
 
 if TYPE_CHECKING:
+    from minigpt.positions.layout import Layout
     from minigpt.positions.scalings import Scaling
-    from minigpt.positions.scheme import Layout
 
 # The most that a setting or an option may be. docs/reference.md lists them.
 LIMITS = {"steps": 10**9 - 1, "samples": 100_000, "max_new_tokens": 10**6, "jobs": 1024}
@@ -135,8 +135,7 @@ class ModelSettings:
 
     @cached_property
     def layout(self) -> "Layout":
-        from minigpt.positions.scalings import RopeSettings
-        from minigpt.positions.scheme import Layout
+        from minigpt.positions.layout import Layout, RopeSettings
 
         rope = RopeSettings(
             dim=2 * round(self.rope_fraction * self.head_size / 2),
@@ -155,7 +154,7 @@ class ModelSettings:
 
     @property
     def takes_scalings(self) -> bool:
-        from minigpt.positions.scheme import takes_scalings
+        from minigpt.positions.registry import takes_scalings
 
         return takes_scalings(self.pos)
 

@@ -60,8 +60,8 @@ def _load_own_code(config):
 
 @contextmanager
 def _registries_restored():
+    from minigpt.positions.registry import SCHEMES
     from minigpt.positions.scalings import SCALINGS
-    from minigpt.positions.scheme import SCHEMES
 
     before = [(registry, dict(registry)) for registry in (SCHEMES, SCALINGS)]
     yield SCHEMES, SCALINGS

@@ -103,6 +103,6 @@ def test_scalings_and_probes_in_any_case(rope_run):
 def test_a_users_own_nope_is_never_taken_for_ours(tiny, tmp_path):
     minigpt.register_scheme("NoPE", type("Own", (minigpt.Scheme,), {}))
     run = minigpt.train(**tiny, pos="NoPE", out=tmp_path / "run")
-    del minigpt.positions.scheme.SCHEMES["NoPE"]
+    del minigpt.positions.registry.SCHEMES["NoPE"]
     with pytest.raises(minigpt.UserError, match="--scheme-file"):
         minigpt.load(run.folder)

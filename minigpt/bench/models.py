@@ -3,7 +3,7 @@
 from typing import Any
 
 from minigpt.model.transformer import Transformer
-from minigpt.positions.scheme import BUILT_IN
+from minigpt.positions.registry import BUILT_IN
 from minigpt.settings import ModelSettings, Settings
 from minigpt.support.errors import UserError
 

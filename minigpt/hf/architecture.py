@@ -6,7 +6,7 @@ from torch import Tensor
 
 from minigpt.hf.rope import GLOBAL, read_rope, write_rope
 from minigpt.model.transformer import Transformer
-from minigpt.positions.layers import layer_kinds
+from minigpt.positions.layout import layer_kinds
 from minigpt.settings import ModelSettings
 from minigpt.support.errors import UserError
 

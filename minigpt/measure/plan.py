@@ -12,9 +12,9 @@ from minigpt.data import TokenStore
 from minigpt.measure import protocols
 from minigpt.measure.protocols import Window
 from minigpt.options import EvaluateOptions, InspectOptions, MeasureOptions
+from minigpt.positions.registry import takes_scalings
 from minigpt.positions.remap import SINKS
 from minigpt.positions.scalings import AUTO, Scaling
-from minigpt.positions.scheme import takes_scalings
 from minigpt.settings import ModelSettings, shown
 from minigpt.support.errors import UserError
 

@@ -17,9 +17,11 @@ from torch.utils.checkpoint import checkpoint
 from minigpt.kernels import QUERY_BLOCK, accelerated
 from minigpt.kernels.sdpa import attention_and_log_sum, gives_log_sums, masked_attention, merged
 from minigpt.model.cache import LayerCache
+from minigpt.positions.checks import require_shape
 from minigpt.positions.layers import bands_by_layer
+from minigpt.positions.layout import Layout
 from minigpt.positions.rope import Rotation
-from minigpt.positions.scheme import Band, Keep, Layout, Scheme, Scores, overrides, require_shape
+from minigpt.positions.scheme import Band, Keep, Scheme, Scores, overrides
 from minigpt.support.errors import UserError
 
 GPU_SCORES = 2**20  # in one head's block. A GPU wants few, large ones

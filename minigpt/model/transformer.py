@@ -15,8 +15,10 @@ from minigpt.kernels import accelerated
 from minigpt.model.banded import Banded, LayerPlan, needs_bands, plan_bands
 from minigpt.model.cache import Cache, LayerCache
 from minigpt.model.language_model import LanguageModel
+from minigpt.positions.checks import require_shape
+from minigpt.positions.registry import find_scheme
 from minigpt.positions.scalings import Scaling
-from minigpt.positions.scheme import Scheme, find_scheme, require_shape
+from minigpt.positions.scheme import Scheme
 from minigpt.settings import ModelSettings
 from minigpt.support.errors import UserError
 

@@ -1,5 +1,5 @@
-"""Positional schemes and scalings, each readable beside its paper. Importing a module registers its own."""
+"""Positional schemes and scalings, each readable beside its paper.
 
-from minigpt.positions import absolute, biases, remap, rope
-
-__all__ = ["absolute", "biases", "remap", "rope"]
+The formulas are in rope.py, absolute.py, biases.py, frequencies.py and remap.py. Settings and reports need
+only registry.py, scalings.py and layout.py, which load no torch.
+"""

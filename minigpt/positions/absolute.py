@@ -6,15 +6,13 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from minigpt.positions.layout import Layout
 from minigpt.positions.rope import inv_freq
-from minigpt.positions.scheme import Layout, Scheme, register_scheme
+from minigpt.positions.scheme import Scheme
 
 
-@register_scheme("sinusoidal")
 class Sinusoidal(Scheme):
     """Vaswani et al., arXiv 1706.03762, section 3.5."""
-
-    _reads = ("pos_scale",)
 
     def embed(self, x: Tensor, positions: Tensor) -> Tensor:
         dim = self.layout.dim
@@ -24,11 +22,8 @@ class Sinusoidal(Scheme):
         return x + (self.layout.scale * math.sqrt(2) * waves).to(x.dtype)
 
 
-@register_scheme("learned")
 class Learned(Scheme):
     """One trained vector for each position, as in GPT-2. There is none past the training length."""
-
-    _reads = ("pos_scale", "pos_lr")
 
     def __init__(self, layout: Layout) -> None:
         super().__init__(layout)

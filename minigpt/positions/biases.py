@@ -6,14 +6,12 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from minigpt.positions.scheme import Keep, Layout, Scheme, Scores, register_scheme
+from minigpt.positions.layout import Layout
+from minigpt.positions.scheme import Keep, Scheme, Scores
 
 
-@register_scheme("alibi")
 class Alibi(Scheme):
     """Press et al., arXiv 2108.12409: each head subtracts a fixed slope times the distance."""
-
-    _reads = ("pos_scale",)
 
     def bias(self, distances: Tensor) -> Tensor:
         slopes = torch.tensor(alibi_slopes(self.layout.heads), device=distances.device)
@@ -27,13 +25,11 @@ def alibi_slopes(heads: int) -> list[float]:
     return [2 ** (-8 * rank / n) for rank in ranks]
 
 
-@register_scheme("t5")
 class T5(Scheme):
     """Raffel et al., arXiv 1910.10683: a trained bias for each head and bucket, shared by all layers."""
 
     BUCKETS = 32
     FARTHEST = 128
-    _reads = ("pos_lr",)
 
     def __init__(self, layout: Layout) -> None:
         super().__init__(layout)
@@ -51,14 +47,11 @@ class T5(Scheme):
         return torch.where(distances < exact, distances, wide)
 
 
-@register_scheme("fox")
 class Fox(Scheme):
     """The Forgetting Transformer (Lin et al., arXiv 2503.02130): each token has a gate f = σ(w·x + b).
 
     With cₜ = Σ ln f up to t, a score gains cᵢ − cⱼ. A constant gate is ALiBi, which is how each head starts.
     """
-
-    _reads = ("pos_scale", "pos_lr")
 
     def __init__(self, layout: Layout) -> None:
         super().__init__(layout)

@@ -1,33 +1,43 @@
-"""Scalings that leave near keys as they are, and hide far keys or give them offsets seen in training."""
+"""Scalings that leave near keys as they are, and hide far keys or give them offsets seen in training.
+
+As in frequencies.py, L is the training length, s the factor, and keyword-only arguments are the options.
+Here i is the position of a query and j that of a key.
+"""
 
 import math
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
-from torch import Tensor
+from minigpt.positions.frequencies import RopeParameters
 
-from minigpt.positions.scalings import RopeParameters, built_in
+if TYPE_CHECKING:
+    from torch import Tensor
 
 SINKS = 4  # heads rest on the first tokens (Xiao et al., arXiv 2309.17453)
 BLUR = 128  # tokens. Much more would also mute pairs that SmolLM-135M copies with
 
+ByPosition = Callable[["Tensor"], "Tensor"]
+
 
 class FarKeys(NamedTuple):
+    """The keys that lie `window` or more tokens back are rotated, with their query, by other positions."""
+
     window: int
-    query_position: Callable[[Tensor], Tensor]
-    key_position: Callable[[Tensor], Tensor]
-    power: Callable[[Tensor], Tensor] | None = None  # by the query's position: see `tempered`
+    query_position: ByPosition
+    key_position: ByPosition
+    power: ByPosition | None = None  # by the query's position: see `tempered`
     blur: int = 0  # the query's rotation is averaged over this many offsets
     sink_offset: int | None = None  # if given, the first keys stand apart, at this offset
 
 
 class Window(NamedTuple):
+    """A query sees the last `size` keys, and the first `sinks` tokens as if they lay `sink_offset` back."""
+
     size: int
     sinks: int = 0
     sink_offset: int = 0
 
 
-@built_in("window", remaps=True, uses_factor=False)
 def sliding_window(r: RopeParameters, *, size: int | None = None, sinks: int = 0) -> Window:
     """Each query sees the last L keys, as in training, and no others. Any scheme can take this.
 
@@ -38,14 +48,12 @@ def sliding_window(r: RopeParameters, *, size: int | None = None, sinks: int = 0
     return Window(size, sinks, sink_offset=min(size, r.train_length) - 1)
 
 
-@built_in("rerope", remaps=True, uses_factor=False)
 def rerope(r: RopeParameters, *, window: int | None = None) -> FarKeys:
     """ReRoPE (Su, kexue.fm/archives/9708): every offset at or past w counts as w."""
     w = window or max(1, r.train_length // 2)
     return FarKeys(w, query_position=lambda i: 0 * i + w, key_position=lambda j: 0 * j)
 
 
-@built_in("self-extend", remaps=True)
 def self_extend(r: RopeParameters, *, window: int | None = None, group: int | None = None) -> FarKeys:
     """Self-Extend (Jin et al., arXiv 2401.01325): far tokens share a position in groups of g.
 
@@ -57,7 +65,6 @@ def self_extend(r: RopeParameters, *, window: int | None = None, group: int | No
     return FarKeys(w, query_position=lambda i: i // g + w - w // g, key_position=lambda j: j // g)
 
 
-@built_in("tempered", remaps=True, uses_factor=False)
 def tempered(r: RopeParameters, *, window: int | None = None, offset: int | None = None) -> FarKeys:
     """ReRoPE, where the far keys together weigh the p-norm of their weights, and not the sum.
 
@@ -67,13 +74,12 @@ def tempered(r: RopeParameters, *, window: int | None = None, offset: int | None
     w, at = _window_and_offset(r, window, offset)
     in_training = max(2, r.train_length - w)
 
-    def power(i: Tensor) -> Tensor:
+    def power(i: "Tensor") -> "Tensor":
         return (i + 1 - w).clamp(min=in_training).log() / math.log(in_training)
 
     return FarKeys(w, query_position=lambda i: 0 * i + at, key_position=lambda j: 0 * j, power=power)
 
 
-@built_in("peaks", remaps=True, uses_factor=False)
 def peaks(r: RopeParameters, *, window: int | None = None, offset: int | None = None) -> FarKeys:
     """`tempered` with a higher p, so that the far keys weigh little more than the best of them.
 
@@ -82,7 +88,7 @@ def peaks(r: RopeParameters, *, window: int | None = None, offset: int | None = 
     """
     w, at = _window_and_offset(r, window, offset)
 
-    def power(i: Tensor) -> Tensor:
+    def power(i: "Tensor") -> "Tensor":
         return 1 + ((i + 1 - w) / (r.train_length - w)).clamp(min=1).log()
 
     blur = min(BLUR, r.train_length // 2)

@@ -7,11 +7,10 @@ from dataclasses import dataclass
 
 import numpy as np
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from minigpt.kernels import accelerated
-from minigpt.positions.scheme import ROPE_SETTINGS, Scheme, register_scheme, require_shape
+from minigpt.positions.checks import require_shape
 
 
 def inv_freq(dim: int, theta: float) -> np.ndarray:
@@ -22,10 +21,14 @@ def inv_freq(dim: int, theta: float) -> np.ndarray:
 @accelerated
 def rotate_pairs(x: Tensor, cos: Tensor, sin: Tensor, adjacent: bool) -> Tensor:
     cos, sin = cos[:, None], sin[:, None]  # the same for every head
-    a, b = (x[..., 0::2], x[..., 1::2]) if adjacent else x.chunk(2, dim=-1)
+    if adjacent:
+        a, b = x[..., 0::2], x[..., 1::2]
+    else:
+        a, b = x.chunk(2, dim=-1)
     turned = (a * cos - b * sin, a * sin + b * cos)
-    joined = torch.stack(turned, dim=-1).flatten(-2) if adjacent else torch.cat(turned, dim=-1)
-    return joined.to(x.dtype)
+    if adjacent:
+        return torch.stack(turned, dim=-1).flatten(-2).to(x.dtype)
+    return torch.cat(turned, dim=-1).to(x.dtype)
 
 
 @dataclass(frozen=True, eq=False)
@@ -49,22 +52,12 @@ class Rotation:
     def at(self, tokens: slice | Tensor) -> "Rotation":
         return Rotation(self.cos[tokens], self.sin[tokens], self.adjacent)
 
+    def times(self, gain: Tensor | float) -> "Rotation":
+        """The same angles, with the rotated vector lengthened too. Some scalings sharpen attention so."""
+        return Rotation(gain * self.cos, gain * self.sin, self.adjacent)
 
-@register_scheme("rope")
-class Rope(Scheme):
-    """Nothing is stored. Angles are made afresh in float32, so no cast of the model can blur them."""
 
-    takes_scalings, _reads = True, ROPE_SETTINGS
-
-    def rotation(self, positions: Tensor, length: int) -> Rotation:
-        return self.turn(positions, inv_freq(self.layout.rope.dim, self.layout.rope.theta))
-
-    def turn(self, positions: Tensor, frequencies: np.ndarray, amplitude: float = 1.0) -> Rotation:
-        """Scalings call this with other frequencies, or with other positions."""
-        angles = positions[:, None] * self.per_pair(frequencies, positions.device)
-        return Rotation(amplitude * angles.cos(), amplitude * angles.sin(), self.layout.rope.adjacent)
-
-    def per_pair(self, frequencies: np.ndarray, device: torch.device) -> Tensor:
-        """Under --rope-fraction, the rest of the head's pairs stand still."""
-        turning = torch.tensor(frequencies, dtype=torch.float32, device=device)
-        return F.pad(turning, (0, self.layout.head_dim // 2 - len(frequencies)))
+def rotation_at(positions: Tensor, frequencies: Tensor, adjacent: bool) -> Rotation:
+    """The token at position m turns pair i by the angle m · ωᵢ."""
+    angles = positions[:, None] * frequencies
+    return Rotation(angles.cos(), angles.sin(), adjacent)

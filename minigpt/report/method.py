@@ -3,7 +3,6 @@
 import numpy as np
 
 from minigpt.positions.remap import rerope
-from minigpt.positions.rope import inv_freq
 from minigpt.positions.scalings import Scaling
 from minigpt.report.document import Command, Dials, Element, Paragraph, Section, Table
 from minigpt.settings import ModelSettings
@@ -103,7 +102,7 @@ def dials() -> Section:
     def chosen(frequencies: np.ndarray) -> list[float]:
         return [float(f"{frequencies[pair]:.8g}") for pair in PAIRS]
 
-    unscaled = chosen(inv_freq(rope.dim, rope.theta))
+    unscaled = chosen(rope.parameters(rope.context).omega)
     rows = [
         {"name": name, "frequencies": chosen(Scaling(name).frequencies(r)[0]), "farthest": r.length}
         for name in ("none", "linear", "ntk", "yarn")

@@ -7,7 +7,7 @@ from typing import Any
 
 from minigpt.data.tasks import find_task
 from minigpt.measure.plan import label
-from minigpt.positions.scheme import BUILT_IN, ignored_settings, takes_scalings
+from minigpt.positions.registry import BUILT_IN, ignored_settings, takes_scalings
 from minigpt.presets import preset_names, read_config
 from minigpt.settings import Settings
 from minigpt.study.observations import METRICS, Observation, Variant, observations

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from functools import cached_property, partial
 from typing import Any, NamedTuple
 
-from minigpt.positions.scheme import ignored_settings
+from minigpt.positions.registry import ignored_settings
 from minigpt.study.arms import DEFAULTS, Arm, value_words
 from minigpt.study.observations import Basis, Variant
 from minigpt.study.statistics import BySeed, Estimate, Incomparable

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from minigpt.measure.plan import label
-from minigpt.positions.scheme import takes_scalings
+from minigpt.positions.registry import takes_scalings
 from minigpt.study.records import Record
 
 # For each source: the key that tells its rows apart, and the metrics that are kept.

@@ -11,7 +11,7 @@ import torch
 from minigpt.measure.plan import SAME_TARGETS, default_stride, plan_request
 from minigpt.model.transformer import Transformer
 from minigpt.options import DEFAULT_PROBES, EvaluateOptions, ProbeOptions
-from minigpt.positions.scheme import SCHEMES
+from minigpt.positions.registry import SCHEMES
 from minigpt.runs.folder import read_metrics
 from minigpt.settings import ModelSettings, Settings, part
 from minigpt.support.devices import pick_device

@@ -19,9 +19,8 @@ from minigpt.loading import load, run_of
 from minigpt.measure.plan import PROBED_LENGTHS, plan_lengths, plan_request
 from minigpt.measure.probes.probing import plan_distances
 from minigpt.options import EvaluateOptions, MeasureOptions, ProbeOptions
-from minigpt.positions.own_code import code_hash
+from minigpt.positions.registry import BUILT_IN, find_scheme, ignored_settings
 from minigpt.positions.scalings import AUTO, Scaling
-from minigpt.positions.scheme import BUILT_IN, find_scheme, ignored_settings
 from minigpt.presets import blaming, read_config
 from minigpt.runs import migrations
 from minigpt.runs.checkpoints import checksum
@@ -263,7 +262,7 @@ class Plan:
 
     def _own_code(self, pos: str, scalings: list[Scaling]) -> dict[str, str]:
         """Once a scheme's or a scaling's code is edited, its runs and measurements are others."""
-        own = [pos] if pos not in BUILT_IN or code_hash(pos, []) else []
+        own = [pos] if pos not in BUILT_IN else []
         own += [scaling.name for scaling in scalings if not scaling.method.is_built_in]
         if own and not self.scheme_file:
             raise UserError(f"jobs have their own processes, which lack {own[0]!r}. Give its --scheme-file.")

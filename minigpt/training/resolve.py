@@ -9,8 +9,8 @@ import torch
 from minigpt.data import absolute_source
 from minigpt.data.tasks import find_task
 from minigpt.kernels.products import has_bf16_units
+from minigpt.positions.registry import find_scheme
 from minigpt.positions.scalings import AUTO, Scaling
-from minigpt.positions.scheme import find_scheme
 from minigpt.runs.folder import Run
 from minigpt.settings import DataSettings, ModelSettings, Settings, flag, part
 from minigpt.support.errors import UserError, warn

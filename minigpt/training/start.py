@@ -14,9 +14,11 @@ from minigpt.data.corpus import TrainedOn
 from minigpt.data.overlap import distinct_sketches
 from minigpt.data.tasks import why_too_short
 from minigpt.loading import load, require_ours, run_of
+from minigpt.model.language_model import LanguageModel
 from minigpt.model.transformer import Transformer
 from minigpt.positions.own_code import code_hash
-from minigpt.positions.scheme import find_scheme, ignored_settings, overrides
+from minigpt.positions.registry import find_scheme, ignored_settings
+from minigpt.positions.scheme import overrides
 from minigpt.runs.checkpoints import Checkpoint, checksum, latest_checkpoint
 from minigpt.runs.folder import Run, fresh_folder, hashes, new_model
 from minigpt.settings import Settings, flag
@@ -161,7 +163,7 @@ def _with_edited_code(run: Run) -> Run:
     return run.with_record(code_hash=f"{digest(then, now)[:8]}+{now}")
 
 
-def _inherit(model: Transformer, parent: Transformer) -> None:
+def _inherit(model: Transformer, parent: LanguageModel) -> None:
     """The parent's weights. A position table that has grown keeps its fresh rows at the end."""
     same_scheme = model.settings.pos == parent.settings.pos
     inherited = parent.state_dict()

@@ -3,7 +3,8 @@ import math
 import numpy as np
 import pytest
 
-from minigpt.positions.scalings import RopeParameters, Scaling
+from minigpt.positions.frequencies import RopeParameters
+from minigpt.positions.scalings import Scaling
 from minigpt.support.errors import UserError
 
 

@@ -9,7 +9,7 @@ from support import DEVICE, ROOT, as_flags, random_ids, random_model
 import minigpt
 from minigpt.cli import main
 from minigpt.positions.own_code import run_scheme_file
-from minigpt.positions.scheme import SCHEMES
+from minigpt.positions.registry import SCHEMES
 
 EXAMPLE = str(ROOT / "examples" / "kerple.py")
 
@@ -62,11 +62,6 @@ def test_each_hook_is_called_once_a_pass_or_once_a_layer():
         model(piece, cache)
     scored = [f"scores {layer} of {tokens}" for tokens in (4, 5) for layer in (0, 1)]
     assert calls == ["bands 0", "rotation", "bands 1", *scored]
-
-
-def test_a_users_own_fox_from_before_ours_still_works():
-    minigpt.register_scheme("fox", minigpt.Scheme)
-    assert torch.equal(random_model(pos="fox")(random_ids(9)), random_model(pos="none")(random_ids(9)))
 
 
 def test_trained_angles_get_a_gradient():

@@ -5,7 +5,7 @@ from hypothesis import strategies as st
 from support import SCALINGS, assert_close, random_ids, random_model
 
 import minigpt
-from minigpt.positions.rope import Rope
+from minigpt.positions.rope_scheme import Rope
 from minigpt.settings import ModelSettings
 
 shapes = st.fixed_dictionaries(

@@ -36,7 +36,7 @@ from minigpt.measure.scoring import (
 )
 from minigpt.measure.statistics import Totals, interval, mean_interval, usable_length
 from minigpt.options import EvaluateOptions, takes
-from minigpt.positions.layers import layer_kinds
+from minigpt.positions.layout import layer_kinds
 from minigpt.positions.scalings import Scaling
 from minigpt.support.errors import UserError
 from minigpt.support.lock import FORMAT_VERSION

@@ -10,8 +10,8 @@ from minigpt.measure.probes import pairs, recall
 from minigpt.measure.probes.context import Findings, NotApplicable, ProbeContext
 from minigpt.measure.scoring import held_out_examples, score_answers, validate
 from minigpt.model.transformer import Transformer
-from minigpt.positions.rope import Rope
-from minigpt.positions.scheme import Layout
+from minigpt.positions.layout import Layout
+from minigpt.positions.rope_scheme import Rope
 from minigpt.support.figures import COLOURS, new_figure
 from minigpt.support.tables import shown, table
 
