@@ -10,6 +10,7 @@ from minigpt.data import Tokenizer
 from minigpt.model.language_model import LACKS_OUR_LAYERS, LanguageModel
 from minigpt.model.transformer import Transformer
 from minigpt.runs import migrations
+from minigpt.runs.checkpoints import load_model
 from minigpt.runs.folder import Run
 from minigpt.support.devices import pick_device
 from minigpt.support.errors import UserError
@@ -26,7 +27,7 @@ def load(
     transformer: LanguageModel
     if run := run_of(model):
         run.settings.scaled(scaling, factor)  # refuse a bad one before the weights are read
-        transformer, tokenizer = run.model(), run.tokenizer()
+        transformer, tokenizer = load_model(run), run.tokenizer()
     else:
         from minigpt import hf
 

@@ -336,6 +336,15 @@ class Settings(SessionSettings, RecipeSettings, DataSettings, ModelSettings):
             require(self, not self.data.startswith("task:"), "data", "text with --copy-drill or --repeats")
 
 
+SESSION = {field.name for field in fields(SessionSettings)}
+EXECUTION = SESSION - {"precision"}  # the settings that change nothing in what a run learns
+
+
+def default_settings() -> dict[str, Any]:
+    """Return the default of each setting that bears on what a run learns."""
+    return {field.name: field.default for field in fields(Settings) if field.name not in EXECUTION}
+
+
 def part(settings: Any, group: type) -> dict[str, Any]:
     """The fields of one group of settings."""
     return {field.name: getattr(settings, field.name) for field in fields(group)}

@@ -9,7 +9,7 @@ import pytest
 import torch
 
 import minigpt
-from minigpt.runs.migrations import FORMER_SETTINGS
+from minigpt.runs import migrations
 from minigpt.training.defaults import todays_defaults
 
 RELEASES = Path(__file__).parent / "releases"
@@ -160,9 +160,13 @@ def test_a_run_whose_text_reads_otherwise_now_opens_and_asks_for_data(numbers):
     assert reported(minigpt.report("finished", out="again"))
 
 
-def test_every_setting_has_the_value_that_stored_runs_had():
-    """A new setting needs a line in FORMER_SETTINGS, or its default would change what old runs mean."""
-    assert FORMER_SETTINGS.keys() == todays_defaults().settings.keys()
+def test_a_default_that_changes_keeps_its_former_value_for_what_is_stored():
+    """If this fails, give the former value in migrations.py. Never edit the frozen copy."""
+    frozen = json.loads((RELEASES / "defaults-of-version-1.json").read_bytes())
+    former = migrations.sweep_defaults(RELEASES / "042ba11" / "sweep", todays_defaults().model_dump())
+    for table in ("settings", "tasks", "presets"):  # these may gain keys
+        former[table] = {name: former[table][name] for name in frozen[table]}
+    assert {key: former[key] for key in frozen} == frozen
 
 
 def test_the_former_auto_is_not_pooled_with_todays(numbers):

@@ -10,7 +10,10 @@ import numpy as np
 if TYPE_CHECKING:
     from minigpt.measure.scoring import Score
 
+# The study judges by these thresholds too, so they stand in a module that needs no torch.
 USABLE_RATIO = 1.05
+COPIES = 0.5  # nats per token. Merely favouring the words that it has seen gains a model far less
+ROUNDING = 1e-4  # a smaller change of the output is no change
 
 
 class Totals(NamedTuple):

@@ -3,7 +3,7 @@
 from functools import partial
 
 from minigpt.data.tasks import TASKS
-from minigpt.measure.probes.recall import COPIES
+from minigpt.measure.statistics import COPIES
 from minigpt.report import plots
 from minigpt.report.document import Element, Paragraph, Picture, Section
 from minigpt.report.lines import Line, cell, comparable, line_table, measured_on, pivot_table, rows_of

@@ -10,7 +10,7 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import LogLocator, MaxNLocator, NullLocator
 from wcwidth import wcswidth
 
-from minigpt.measure.probes.recall import COPIES
+from minigpt.measure.statistics import COPIES
 from minigpt.report.lines import Line, rows_of
 from minigpt.study.arms import Arm
 from minigpt.support.figures import COLOURS, heat_maps, legend, new_figure, plot_lines, rendered

@@ -14,10 +14,11 @@ from minigpt.report.document import Element, Paragraph, Picture, Section, Table,
 from minigpt.report.outsiders import side_by_side
 from minigpt.report.papers import beside_the_papers
 from minigpt.report.perplexity import Perplexity
+from minigpt.runs.records import RESULTS
 from minigpt.study.arms import arms_of
 from minigpt.study.claims import GROUPS, judge_claims
 from minigpt.study.effects import families, require_baseline
-from minigpt.study.records import RESULTS, Record, as_json, gather, named_settings
+from minigpt.study.records import Record, as_json, gather, named_settings
 from minigpt.support.errors import UserError
 from minigpt.support.files import PathLike, write_together
 from minigpt.support.lock import holds, own_names, require_free

@@ -11,192 +11,51 @@ from contextlib import suppress
 from dataclasses import replace
 from itertools import islice
 from pathlib import Path
-from typing import Any
 
+from minigpt.data import Corpus, absolute_source
 from minigpt.data.columns import Reading
 from minigpt.data.folders import NOT_DATA, TEXT_SUFFIXES, find_files, visible_files
 from minigpt.data.formats import TABLE_READERS
 from minigpt.data.local import FileSource
-from minigpt.data.sources import Selection, Selector, select
+from minigpt.data.overlap import Sketch
+from minigpt.data.sources import Selection, Selector, is_on_the_hub, select
 from minigpt.data.textfile import format_suffix, read_lines
 from minigpt.data.tokenizer import Origin, Tokenizer
-from minigpt.settings import ModelSettings, Settings, SourceSettings
-from minigpt.support.errors import UserError, warn
+from minigpt.runs.records import Json, Report, RunRecord
+from minigpt.settings import ModelSettings, Settings, SourceSettings, default_settings
+from minigpt.support.errors import UserError, held_warnings, warn
 from minigpt.support.lock import FORMAT_VERSION
 
-Record = dict[str, Any]
-
-# What a setting was before records named it. A new setting needs its line here, and no line may change.
-FORMER_SETTINGS: Record = {
-    "pos": "rope",
-    "layers": 3,
-    "heads": 4,
-    "dim": 96,
-    "context": 256,
-    "kv_heads": None,
-    "head_dim": None,
-    "mlp_dim": None,
-    "qk_norm": True,
-    "qkv_bias": False,
-    "tie_embeddings": False,
-    "embedding_norm": True,
-    "token_scale": 1.0,
-    "pos_scale": 1.0,
-    "norm_eps": 1e-6,
-    "dropout": 0.0,
-    "window": None,
-    "global_every": None,
-    "nope_every": None,
-    "rope_theta": 10_000.0,
-    "rope_pairing": "halves",
-    "rope_fraction": 1.0,
-    "rope_values": False,
-    "rope_scaling": "none",
-    "rope_factor": None,
-    "rope_original_context": None,
-    "text_column": None,
-    "encoding": None,
-    "max_data_mb": None,
-    "drop_unknown": False,
-    "data": "sotu",
-    "val_data": None,
-    "split": "position",
-    "tuning": False,
-    "tokenizer": "bpe",
-    "vocab_size": 4096,
-    "steps": 2200,
-    "batch_size": 4,
-    "optimizer": "muon",
-    "lr": 0.012,
-    "pos_lr": 1.0,
-    "warmup": 0.02,
-    "decay": 0.7,
-    "weight_decay": 0.1,
-    "clip": 1.0,
-    "copy_drill": 0,
-    "repeats": 0.0,
-    "final_repeats": None,
-    "near_repeats": False,
-    "induction_steps": 0,
-    "induction_weight": 0.3,
-    "seed": 0,
-    "init_from": None,
-    "precision": "auto",
-}
-# What a sweep of version 1 began with, as training/defaults.py spells it.
-_TASK = {"layers": 2, "dim": 64, "context": 64, "batch_size": 16, "steps": 1600}
-FORMER_DEFAULTS: Record = {
-    "settings": FORMER_SETTINGS,
-    "adamw": {"lr": 0.003},
-    "fine_tune": {"steps": 100, "batch_size": 4, "warmup": 0.1, "weight_decay": 0.0},
-    "fine_tune_slowdown": 5,
-    "pretrained": {"optimizer": "adamw", "lr": 2e-5},
-    "small_text": None,
-    "tasks": {
-        "roles": _TASK | {"layers": 1, "context": 32, "batch_size": 32, "steps": 800},
-        "copy": _TASK,
-        "reverse": _TASK,
-        "lookup": _TASK,
-    },
-    "presets": {
-        "cpu-code": {
-            "data": "sympy-source",
-            "vocab_size": 2048,
-            "heads": 2,
-            "steps": 1500,
-            "induction_steps": 500,
-            "scheme": {"alibi": {"pos_scale": 3}, "fox": {"pos_scale": 3}},
-        },
-        "cpu-long": {"layers": 4, "dim": 128, "steps": 3000, "batch_size": 8, "lr": 0.008},
-        "cpu-recall": {
-            "layers": 4,
-            "steps": 9000,
-            "copy_drill": 1200,
-            "repeats": 1.0,
-            "final_repeats": 0.25,
-            "near_repeats": True,
-            "warmup": 0.005,
-            "decay": 1.0,
-            "save_every": 500,
-            "eval_every": 500,
-        },
-        "cpu": {},
-        "gpt2-124m": {
-            "data": "fineweb-edu",
-            "max_data_mb": 12000,
-            "tokenizer": "openai-community/gpt2",
-            "layers": 12,
-            "dim": 768,
-            "heads": 12,
-            "context": 1024,
-            "tie_embeddings": True,
-            "steps": 4800,
-            "batch_size": 512,
-            "micro_batch_size": 16,
-            "lr": 0.002,
-        },
-        "gpu-small": {
-            "data": "wikitext-103",
-            "vocab_size": 8192,
-            "layers": 8,
-            "dim": 384,
-            "heads": 6,
-            "context": 512,
-            "steps": 7500,
-            "batch_size": 64,
-            "micro_batch_size": 32,
-            "lr": 0.003,
-            "save_every": 500,
-            "eval_every": 500,
-        },
-        "shakespeare-sprint": {
-            "tokenizer": "char",
-            "context": 64,
-            "layers": 1,
-            "dim": 48,
-            "heads": 3,
-            "mlp_dim": 96,
-            "rope_theta": 100,
-            "token_scale": 0.4,
-            "steps": 370,
-            "batch_size": 32,
-            "lr": 0.025,
-            "decay": 0.6,
-            "eval_every": 0,
-            "save_every": 0,
-        },
-        "smoke": {
-            "layers": 2,
-            "heads": 2,
-            "dim": 32,
-            "context": 64,
-            "vocab_size": 512,
-            "steps": 40,
-            "batch_size": 8,
-            "save_every": 20,
-            "eval_every": 20,
-        },
-    },
-}
+# The defaults that have changed since version 1, with the values that they had then. All others are as they
+# are today, and tests/test_released_formats.py fails if one of those changes.
+# A record that lacks a setting is older than the setting. So a new setting needs a line here only if its
+# default is not what minigpt did before.
+FORMER_SETTINGS: Json = {"split": "position"}
+FORMER_DEFAULTS: Json = {"small_text": None}  # the other keys of a sweep's defaults.json
 
 
-def current_run(record: Record) -> Record:
-    """A run's config.json."""
-    if record["format_version"] == 1:
-        # `reader` numbers the rules by which a release read text. Later runs keep their tokens instead.
-        record = {"reader": 1, "began_in": "fp32", "trained_on": [], "code_hash": None} | record
-    return record | {"format_version": FORMAT_VERSION, "settings": FORMER_SETTINGS | record["settings"]}
+def current_settings(stored: Json) -> Json:
+    """Add the settings that a record is too old to name."""
+    return default_settings() | FORMER_SETTINGS | stored
 
 
-def current_measurement(found: Record, settings: Record | None = None) -> Record:
+def current_run(record: RunRecord) -> RunRecord:
+    """Bring a run's config.json up to date."""
+    changes = {"format_version": FORMAT_VERSION, "settings": current_settings(record.settings)}
+    if record.format_version == 1:
+        changes["reader"] = _reader(record.as_stored())  # so that a rewritten file still tells it
+    return record.model_copy(update=changes)
+
+
+def current_measurement(found: Json, settings: Json | None = None) -> Json:
     """The results of `evaluate` or `probe` for one model, whose `settings` are known if it is a run."""
     if "precision" not in found:  # from the first release
         found |= {"precision": "fp32", "start_token": False, "text_hash": None, "code_hash": None}
-        _rename_former_scalings(found, settings or FORMER_SETTINGS)
+        _rename_former_scalings(found, settings or current_settings({}))
     return found | {"format_version": FORMAT_VERSION}
 
 
-def _rename_former_scalings(found: Record, settings: Record) -> None:
+def _rename_former_scalings(found: Json, settings: Json) -> None:
     """Where a name meant another method than it does now, the two must never be pooled."""
     is_own_dynamic = settings["rope_scaling"].startswith("dynamic") and settings["rope_factor"]
     for row in _scaled_rows(found):
@@ -211,10 +70,10 @@ def _rename_former_scalings(found: Record, settings: Record) -> None:
             _rename(found, row["scaling"], f"{row['scaling']}, factor n/L")
 
 
-def keep_autos_apart(measurements: list[Record]) -> None:
+def keep_autos_apart(measurements: list[Json]) -> None:
     """In version 1, `auto` was `peaks` within 1× too. Beside today's, such results go by that name."""
 
-    def auto_within_1x(found: Record) -> set[str]:
+    def auto_within_1x(found: Json) -> set[str]:
         rows = (row for row in _scaled_rows(found) if row.get("length", 0) <= found["training_length"])
         return {
             row.get("resolved", "") for row in rows if row["scaling"] == "auto" and found["pos"] == "rope"
@@ -226,55 +85,57 @@ def keep_autos_apart(measurements: list[Record]) -> None:
                 _rename(found, "auto", "peaks")
 
 
-def _scaled_rows(found: Record) -> list[Record]:
+def _scaled_rows(found: Json) -> list[Json]:
     tables = found["probes"].values() if "probes" in found else [found]
     return [row for table in tables for row in table["rows"] if "scaling" in row]
 
 
-def _rename(found: Record, scaling: str, name: str) -> None:
+def _rename(found: Json, scaling: str, name: str) -> None:
     for item in [*_scaled_rows(found), *found.get("series", [])]:
         if item["scaling"] == scaling and not item["fixed_factor"]:
             item["scaling"] = name
 
 
-def current_report(record: Record) -> Record:
-    """A report's results.json."""
-    for run in record["runs"]:
-        run["settings"] = FORMER_SETTINGS | run["settings"]
-        run.setdefault("vocab_size", max(257, run["settings"]["vocab_size"]))  # the size that was asked for
-        run.setdefault("code_hash", None)
-        run["measurements"] = [current_measurement(found, run["settings"]) for found in run["measurements"]]
-    for model in record.get("models", []):
-        model["measurements"] = [current_measurement(found) for found in model["measurements"]]
-    return record | {"format_version": FORMAT_VERSION}
+def current_report(report: Report) -> Report:
+    """Bring a report's results.json up to date."""
+    for run in report.runs:
+        run.settings = current_settings(run.settings)
+        run.vocab_size = run.vocab_size or max(257, run.settings["vocab_size"])  # the size that was asked for
+        run.measurements = [current_measurement(found, run.settings) for found in run.measurements]
+    for model in report.models:
+        model.measurements = [current_measurement(found) for found in model.measurements]
+    return report
 
 
-def current_defaults(stored: Record) -> Record:
-    """A sweep's defaults.json."""
-    return stored | {"settings": FORMER_SETTINGS | stored["settings"]}
-
-
-def former_defaults(sweep: Path) -> Record | None:
-    """What a sweep began with, if that was before sweeps had a defaults.json."""
+def sweep_defaults(sweep: Path, todays: Json) -> Json:
+    """Return the defaults of a sweep that has no defaults.json: those of version 1 if it began then."""
     records = _readable([sweep / "sweep.json", *sweep.glob("runs/*/config.json")])
-    return FORMER_DEFAULTS if any(record.get("format_version") == 1 for record in records) else None
+    if any(record.get("format_version") == 1 for record in records):
+        return todays | FORMER_DEFAULTS | {"settings": current_settings({})}
+    return todays
 
 
 def sweep_selectors(sweep: Path) -> list[Selector]:
     """The other rules by which a sweep may have chosen a folder's files, whose hashes name its runs."""
-    runs = _readable(list(sweep.glob("runs/*/config.json")))
-    readers = {run.get("reader", 1 if run.get("format_version") == 1 else None) for run in runs}
+    readers = set(map(_reader, _readable(list(sweep.glob("runs/*/config.json")))))
     return [selector for reader, selector in FORMER_SELECTORS.items() if reader in readers]
 
 
-def _readable(paths: list[Path]) -> Iterator[Record]:
+def _reader(run: Json) -> int | None:
+    """Number the rules by which a run of version 1 read its text. Later runs keep their tokens instead."""
+    if run.get("format_version") == 1:
+        return run.get("reader", 1)
+    return run.get("reader")
+
+
+def _readable(paths: list[Path]) -> Iterator[Json]:
     for path in paths:
         with suppress(OSError, ValueError, TypeError, RecursionError):
             yield dict(json.loads(path.read_bytes()))
 
 
 def former_forms(
-    given: Record, parent: ModelSettings | None, settled: Callable[[Record, ModelSettings | None], Settings]
+    given: Json, parent: ModelSettings | None, settled: Callable[[Json, ModelSettings | None], Settings]
 ) -> Iterator[Settings]:
     """The other settings that version 1 may have given a sweep's run. `settled` gives today's."""
     if given.get("rope_scaling") == "auto":  # it was a scaling even where there was nothing to extend
@@ -292,12 +153,47 @@ def former_forms(
         yield replace(s, rope_factor=factor)
 
 
-def run_selectors(record: Record, settings: Settings) -> Iterator[Selector]:
-    """The other ways in which a run's text may have been read. Its hashes tell which one was right."""
-    if record.get("reader") in FORMER_SELECTORS:
-        yield FORMER_SELECTORS[record["reader"]]
-    if record.get("reader") == 1 and settings.text_column is None:  # it guessed, where today's reader asks
-        yield from map(_select_column, _columns_of(settings))
+def text_as_it_was_read(
+    record: RunRecord, settings: Settings, read: Callable[[Selector], Corpus]
+) -> Corpus | None:
+    """Try each way in which a run of version 1 may have read its text. Its hash tells which is right."""
+    reader = _reader(record.as_stored())
+    if reader not in FORMER_SELECTORS:
+        return None
+    selectors = [FORMER_SELECTORS[reader]]
+    if reader == 1 and settings.text_column is None:  # it guessed, where today's reader asks
+        selectors += map(_select_column, _columns_of(settings))
+    for selector in selectors:
+        with suppress(UserError), held_warnings():
+            corpus = read(selector)
+            if corpus.train.fingerprint == record.hashes.train:
+                return corpus
+    return None
+
+
+def sketch_again(
+    record: RunRecord, settings: Settings, scored: str | None, read_text: Callable[[Settings], Corpus]
+) -> list[Sketch]:
+    """Sketch the training text of a run that keeps no sketch of it, as none did in version 1.
+
+    The text is read from the run's source. If that has moved, the `scored` source may be where it went.
+    """
+    source = settings.data
+    is_scored = scored is not None and scored.partition(":")[0] == source.partition(":")[0]
+    if is_on_the_hub(source) and not is_scored:
+        return []  # other text is not worth a download
+    corpus = None
+    with suppress(UserError), held_warnings():
+        corpus = read_text(settings)
+    if scored and not (corpus and corpus.train.fingerprint == record.hashes.train):
+        with suppress(UserError), held_warnings():
+            moved = read_text(replace(settings, data=absolute_source(scored)))
+            if moved.train.fingerprint == record.hashes.train:
+                corpus = moved
+    if corpus and corpus.sketch:
+        return [corpus.sketch]
+    warn(f"{source} cannot be read, so this text is not checked against the run's training text.")
+    return []
 
 
 def _columns_of(settings: Settings) -> list[str]:

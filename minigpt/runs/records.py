@@ -1,42 +1,77 @@
-"""What each stored JSON file must hold, in any format version. A file that does not is damaged."""
+"""The JSON files that minigpt stores, as typed records. A file that does not fit its record is damaged.
+
+A record accepts its file in every format version, and migrations.py then brings it up to date.
+"""
 
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any, TypeVar
 
-from pydantic import BaseModel, Field, ValidationError
+from pydantic import AfterValidator, BaseModel, Field, ValidationError
 
 from minigpt.support.errors import Damaged, UserError
 from minigpt.support.files import read_json
 from minigpt.support.lock import require_known_version
 
-Number = float | None
+RESULTS = "results.json"  # of an evaluation, a probe or a report
+
+Json = dict[str, Any]
+Number = float | None  # JSON has null in place of NaN and infinity
+Scalar: Any = str | int | float | bool | None  # for mypy it is Any, since the key says which it is
+AnyRecord = TypeVar("AnyRecord", bound=BaseModel)
 
 
-class Schema(BaseModel, strict=True):
-    """A file may have other keys too."""
+class Record(BaseModel, strict=True, extra="allow"):
+    """A record keeps the keys that it does not name, so that writing it again loses nothing."""
+
+    def as_stored(self) -> Json:
+        """Return the keys that were read or set, and none that the file left out."""
+        return self.model_dump(exclude_unset=True)
 
 
-class Stored(Schema):
+class Stored(Record):
+    """A whole file, which says its format."""
+
     format_version: int
 
 
-class Hashes(Schema):
+# A run folder.
+
+
+class Hashes(Record):
+    """The fingerprints of a run's tokenizer and of the tokens of its two splits."""
+
     tokenizer: str
     train: str
     validation: str
 
 
-class RunConfig(Stored):
+class Parent(Record):
+    """The model that a fine-tune began from."""
+
+    model: str
+    id: str | None  # if it is a run
+    crc32: int  # of its weights
+
+
+class RunRecord(Stored):
+    """A run's config.json. docs/runs.md describes its keys."""
+
+    settings: Json
     id: str
-    settings: dict[str, Any]
     vocab_size: int
-    start_token: str
+    parent: Parent | None = None
     hashes: Hashes
-    parent: dict[str, Any] | None = None
+    versions: dict[str, str] = {}
+    began_in: str = "fp32"
+    code_hash: str | None = None
     trained_on: list[str] = []
+    start_token: str
+    token_origin: Json | None = None
 
 
-class Summary(Schema):
+class Summary(Record):
+    """A run's summary.json."""
+
     val_loss: float
     val_ppl: float
     val_bpb: float
@@ -47,19 +82,21 @@ class Summary(Schema):
     tokens_per_s: float
 
 
-class Measurement(Schema):
-    pos: str
-    training_length: int
-    data: str
-    data_hash: str
-    tokenizer_hash: str
+# The results of `evaluate` and `probe`. Users get them as dicts, so these records only check them.
 
 
-class Row(Schema):
-    length: int
+class Scaled(Record):
+    """A part of an evaluation that was measured under one scaling."""
+
     scaling: str
-    factor: Number
     fixed_factor: Number
+
+
+class Row(Scaled):
+    """The scores at one length."""
+
+    length: int
+    factor: Number
     loss: Number
     ppl: Number
     bpb: Number
@@ -67,19 +104,40 @@ class Row(Schema):
     accuracy: Number = None
 
 
-class Bin(Schema):
+class Bin(Record):
+    """The mean loss over a range of positions."""
+
     start: int
     stop: int
     loss: Number
 
 
-class Series(Schema):
-    scaling: str
-    fixed_factor: Number
+class Series(Scaled):
+    """What holds for all the lengths of one scaling."""
+
     loss_by_position: list[Bin] = []
 
 
-class Evaluation(Measurement):
+class Findings(Record):
+    """What one probe found."""
+
+    applies: bool
+    rows: list[Json]
+
+
+class Measured(Record):
+    """What an evaluation and a probing both say of their model and their text."""
+
+    pos: str
+    training_length: int
+    data: str
+    data_hash: str
+    tokenizer_hash: str
+
+
+class Evaluation(Measured):
+    """The results of `evaluate` for one model."""
+
     protocol: str
     stride: int | None
     max_tokens: int | None
@@ -87,114 +145,148 @@ class Evaluation(Measurement):
     series: list[Series]
 
 
-class Findings(Schema):
-    applies: bool
-    rows: list[dict[str, Any]]
+class Probing(Measured):
+    """The results of `probe`."""
 
-
-class Probing(Measurement):
     lengths: list[int]
     samples: int
     pairs: str | None
     probes: dict[str, Findings]
 
 
-class OfAModel(Stored):
-    """What a results.json adds to a measurement, and a report leaves out."""
+def _checked_measurement(measurement: Json) -> Json:
+    if "probes" in measurement:
+        Probing.model_validate(measurement)
+    else:
+        Evaluation.model_validate(measurement)
+    return measurement
+
+
+Measurement = Annotated[Json, AfterValidator(_checked_measurement)]
+
+
+class Weights(Stored):
+    """A results.json says which weights it measured. A report leaves this out."""
 
     model: str
     run_id: str | None
     step: int | None
 
 
-class EvaluationFile(Evaluation, OfAModel):
-    pass
-
-
-class ProbeFile(Probing, OfAModel):
-    pass
+class EvaluationFile(Evaluation, Weights):
+    """The results.json of `evaluate`."""
 
 
 class ComparisonFile(Stored):
+    """The results.json of `evaluate` on several models."""
+
     models: list[EvaluationFile]
 
 
-class SweepRun(Schema):
+class ProbeFile(Probing, Weights):
+    """The results.json of `probe`."""
+
+
+# A sweep folder.
+
+
+class SweepRun(Record):
+    """A run of a sweep. Paths are relative to the sweep's folder."""
+
     folder: str
     finished: bool
     results: list[str]
 
 
-class SweepModel(Schema):
+class SweepModel(Record):
+    """A model that a sweep measures, and does not train."""
+
     model: str
     results: list[str]
 
 
-class Failure(Schema):
+class Failure(Record):
+    """A job that failed or was skipped."""
+
     job: str
     cause: str
 
 
-class About(Schema):
+class About(Record):
+    """What a report says of a sweep."""
+
     title: str
     command: str
-    baseline: dict[str, Any] = {}
+    baseline: Json = {}
 
 
 class SweepIndex(About, Stored):
+    """A sweep's sweep.json."""
+
     runs: list[SweepRun]
     models: list[SweepModel] = []
     failures: list[Failure]
 
 
-class ReportedRun(Schema):
+# A report folder.
+
+
+class ReportedModel(Record):
+    """A model that is not a run, such as a pretrained one."""
+
+    name: str
+    measurements: list[Measurement]
+
+
+class ReportedRun(Record):
+    """All that a report keeps of a run."""
+
     name: str
     id: str
-    parent: str | int | None
-    settings: dict[str, str | float | bool | None]
+    settings: dict[str, Scalar]
+    parent: str | int | None  # the id of a run, or else the checksum of the weights
     hashes: Hashes
-    summary: dict[str, str | float]
-    curve: list[list[Number]]
-    measurements: list[Evaluation | Probing]
-
-
-class ReportedModel(Schema):
-    name: str
-    measurements: list[Evaluation | Probing]
+    summary: dict[str, Scalar]
+    curve: list[list[int | Number]]  # [tokens seen, validation loss]
+    vocab_size: int = 0
+    code_hash: str | None = None
+    versions: dict[str, str] = {}
+    measurements: list[Measurement]
 
 
 class Report(Stored):
+    """A report's results.json, from which all its other files are made."""
+
     sweeps: list[About]
-    missing: list[str]
-    baseline: dict[str, Any] = {}
+    missing: list[str]  # each job or run that was left out, with the cause
+    baseline: Json = {}
     models: list[ReportedModel] = []
     runs: list[ReportedRun]
 
 
-def read_record(path: Path, schema: type[BaseModel], remedy: str) -> dict[str, Any]:
-    """A stored file as a dict, once it is known to fit its schema."""
+def read_record(path: Path, kind: type[AnyRecord], remedy: str = "") -> AnyRecord:
+    """Read a stored file. If it is damaged, the error ends with the remedy."""
     try:
-        return checked(read_json(path), schema, path)
+        stored = read_json(path)
+        if kind is RunRecord and "model_type" in stored:
+            raise UserError(f"{path}: it describes a Hugging Face model. Write hf:{path.parent}")
+        require_known_version(stored, path)
+        return kind.model_validate(stored)
     except Damaged as error:
         raise Damaged(f"{error}. {remedy}") from error
-
-
-def read_results(path: Path, remedy: str) -> dict[str, Any]:
-    """The results.json of `evaluate` or `probe`."""
-    found = read_record(path, Stored, remedy)
-    if "models" in found:
-        return read_record(path, ComparisonFile, remedy)
-    return read_record(path, ProbeFile if "probes" in found else EvaluationFile, remedy)
-
-
-def checked(record: dict[str, Any], schema: type[BaseModel], path: Path) -> dict[str, Any]:
-    if "model_type" in record and schema is RunConfig:
-        raise UserError(f"{path}: it describes a Hugging Face model. Write hf:{path.parent}")
-    require_known_version(record, path)
-    try:
-        schema.model_validate(record)
     except ValidationError as error:
         first = error.errors()[0]
         place = ".".join(map(str, first["loc"]))
-        raise Damaged(f"{path} is missing or damaged ({place}: {first['msg'].lower()})") from error
-    return record
+        raise Damaged(f"{path} is missing or damaged ({place}: {first['msg'].lower()}). {remedy}") from error
+
+
+def read_results(path: Path, remedy: str = "") -> Json:
+    """Read and check the results.json of `evaluate` or `probe`."""
+    results = read_record(path, Stored, remedy).as_stored()
+    if "models" in results:
+        read_record(path, ComparisonFile, remedy)
+    elif "probes" in results:
+        read_record(path, ProbeFile, remedy)
+    else:
+        read_record(path, EvaluationFile, remedy)
+    return results

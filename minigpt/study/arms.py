@@ -9,12 +9,12 @@ from minigpt.data.tasks import find_task
 from minigpt.measure.plan import label
 from minigpt.positions.registry import BUILT_IN, ignored_settings, takes_scalings
 from minigpt.presets import preset_names, read_config
-from minigpt.settings import Settings
+from minigpt.settings import EXECUTION, Settings
 from minigpt.study.observations import METRICS, Observation, Variant, observations
 from minigpt.study.records import Record
 from minigpt.study.statistics import BySeed
 from minigpt.support.errors import warn
-from minigpt.training.defaults import EXECUTION, todays_defaults
+from minigpt.training.defaults import todays_defaults
 from minigpt.training.resolve import new_settings
 
 DEFAULTS = asdict(Settings())
@@ -125,11 +125,11 @@ def arms_of(runs: list[Record]) -> list[Arm]:
 
 def _named_by_code(run: Record, runs: list[Record]) -> dict[str, str]:
     """If a user's scheme or scaling was edited between runs, each version is named with its hash."""
-    if not run["code_hash"]:
+    if not run.get("code_hash"):
         return {}
     setting = "rope_scaling" if run["settings"]["pos"] in BUILT_IN else "pos"
     name = run["settings"][setting]
-    versions = {other["code_hash"] for other in runs if other["settings"][setting] == name} - {None}
+    versions = {other.get("code_hash") for other in runs if other["settings"][setting] == name} - {None}
     return {setting: f"{name} ({run['code_hash'][:6]})"} if len(versions) > 1 else {}
 
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 
-from minigpt.measure.probes.recall import COPIES
+from minigpt.measure.statistics import COPIES
 from minigpt.study.arms import Arm
 from minigpt.study.effects import difference, loss_at
 from minigpt.study.observations import Variant, sample_size

@@ -8,13 +8,12 @@ from pathlib import Path
 from typing import Any
 
 from minigpt.data.corpus import HELD_OUT_PART
-from minigpt.measure.driver import RESULTS, home_of
-from minigpt.runs.folder import Run, read_metrics
+from minigpt.runs.folder import Run, home_of, read_metrics
 from minigpt.runs.migrations import current_measurement, current_report, keep_autos_apart
-from minigpt.runs.records import Report, SweepIndex, read_record, read_results
+from minigpt.runs.records import RESULTS, Report, SweepIndex, read_record, read_results
+from minigpt.settings import EXECUTION
 from minigpt.support.errors import UserError, warn
 from minigpt.support.lock import FORMAT_VERSION, holds
-from minigpt.training.defaults import EXECUTION
 
 AGAIN = "Delete its folder, and run its command or its sweep again."
 # Left out of a measurement: paths of this machine, and detail that only its own plots use.
@@ -72,7 +71,7 @@ def _parts(folder: Path) -> list[Record]:
         return _sweep(folder)
     if holds(folder, "report"):
         remedy = "Run report again on the runs that it came from."
-        return [current_report(read_record(folder / RESULTS, Report, remedy))]
+        return [current_report(read_record(folder / RESULTS, Report, remedy)).as_stored()]
     if kept := [folder / RESULTS] if holds(folder, "evaluation") or holds(folder, "probe") else _kept(folder):
         return [part for path in kept for part in _measured(path)]
     inside = [
@@ -94,7 +93,7 @@ def _measured(path: Path) -> Iterator[Record]:
     whole = read_results(path, AGAIN)
     for found in whole.get("models", [whole]):
         homes = (home for home in (*path.resolve().parents[2:3], Path(found["model"])) if Run.exists(home))
-        if home := next((h for h in homes if Run.open(h).record["id"] == found["run_id"]), None):
+        if home := next((h for h in homes if Run.open(h).record.id == found["run_id"]), None):
             yield _run(home, [(path, found)])
         else:
             measurements = [_shareable(current_measurement(found))]
@@ -110,7 +109,9 @@ def _shareable(found: Record) -> Record:
 
 
 def _sweep(folder: Path) -> list[Record]:
-    index = read_record(folder / "sweep.json", SweepIndex, "Move it away, and run the sweep again.")
+    index = read_record(
+        folder / "sweep.json", SweepIndex, "Move it away, and run the sweep again."
+    ).as_stored()
     about = {key: index[key] for key in ("title", "command")}
     about |= {"baseline": named_settings(index["baseline"])} if index.get("baseline") else {}
     measured = [folder / path for model in index.get("models", []) for path in model["results"]]
@@ -133,9 +134,9 @@ def _run(folder: Path, results: Sequence[tuple[Path, Record | None]]) -> Record:
         warn(f"{folder} is not finished, and is left out.")
         return {"missing": [f"{folder.name}: not finished"], "runs": []}
     settings = named_settings(asdict(run.settings))
-    parent = run.record.get("parent") or {}
-    record = {"name": folder.resolve().name, "id": run.record["id"], "settings": settings}
-    record |= {"parent": parent.get("id") or parent.get("crc32"), "hashes": run.record["hashes"]}
+    parent = dict(run.record.parent or {})
+    record: Record = {"name": folder.resolve().name, "id": run.record.id, "settings": settings}
+    record |= {"parent": parent.get("id") or parent.get("crc32"), "hashes": run.record.hashes.as_stored()}
     summary = run.summary
     record["summary"] = {name: summary[name] for name in SUMMARY if summary.get(name) is not None}
     steps = read_metrics(folder)
@@ -144,14 +145,14 @@ def _run(folder: Path, results: Sequence[tuple[Path, Record | None]]) -> Record:
         warn(f"{folder / 'metrics.jsonl'} has lost some steps, so the run's learning curve is left out.")
         record["curve"] = []
     record |= {
-        "vocab_size": run.record["vocab_size"],
-        "code_hash": run.record["code_hash"],
-        "versions": run.record.get("versions", {}),
+        "vocab_size": run.record.vocab_size,
+        "code_hash": run.record.code_hash,
+        "versions": run.record.versions,
         "measurements": [],
     }
     for path, part in results:
         found = part or read_results(path, AGAIN)
-        if (found["run_id"], found.get("step")) == (run.record["id"], run.settings.steps):
+        if (found["run_id"], found.get("step")) == (run.record.id, run.settings.steps):
             record["measurements"].append(_shareable(current_measurement(found, settings)))
         else:
             warn(f"{path} is not of this run's final weights, and is left out.")

@@ -3,8 +3,7 @@
 import math
 from functools import partial
 
-from minigpt.measure.probes.order import ROUNDING
-from minigpt.measure.probes.recall import COPIES
+from minigpt.measure.statistics import COPIES, ROUNDING
 from minigpt.measure.statistics import USABLE_RATIO as FLAT
 from minigpt.study.arms import Arm
 from minigpt.study.effects import difference

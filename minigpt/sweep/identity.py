@@ -12,9 +12,9 @@ from minigpt.data.cache import digest, file_digest
 from minigpt.data.sources import Selector, is_named_corpus, is_on_the_hub, select
 from minigpt.data.tasks import find_task
 from minigpt.runs.folder import Run
-from minigpt.settings import Settings, SourceSettings
+from minigpt.settings import EXECUTION, Settings, SourceSettings
 from minigpt.support.errors import UserError, warn
-from minigpt.training.defaults import EXECUTION, Defaults
+from minigpt.training.defaults import Defaults
 
 PATHS = ("data", "val_data", "tokenizer", "init_from")
 # Fixed for good, like the rest of a name: a folder under another name is trained again.

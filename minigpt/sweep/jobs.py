@@ -12,12 +12,12 @@ from typing import Any
 from filelock import FileLock
 
 import minigpt
-from minigpt.measure.driver import RESULTS
 from minigpt.measure.evaluation.display import FILES
 from minigpt.options import PROBES
 from minigpt.positions.own_code import run_scheme_file
+from minigpt.runs.checkpoints import is_whole
 from minigpt.runs.folder import Run
-from minigpt.runs.records import SweepIndex, read_record, read_results
+from minigpt.runs.records import RESULTS, SweepIndex, read_record, read_results
 from minigpt.support.errors import Damaged, Interrupted, UserError, note
 from minigpt.support.files import read_json, write_atomically, write_json
 from minigpt.support.lock import FORMAT_VERSION
@@ -60,17 +60,13 @@ class Job:
         """How long it took. None unless it is finished, and with the weights that the run has now."""
         try:
             if self.model:  # its folder is named after its weights
-                return (
-                    read_receipt(self.folder)["seconds"] if read_results(self.folder / RESULTS, "") else None
-                )
+                return read_receipt(self.folder)["seconds"] if read_results(self.folder / RESULTS) else None
             run, receipt = Run.open(Path(self.sweep, self.run)), read_receipt(self.folder)
             if self.kind == "train":
                 # A run that was copied in has no receipt, and a resumed one's covers only its last part.
-                return (
-                    max(receipt.get("seconds", 0), run.summary["train_seconds"]) if run.is_whole() else None
-                )
-            results = read_results(self.folder / RESULTS, "")
-            current = (results["run_id"], results["step"]) == (run.record["id"], run.settings.steps)
+                return max(receipt.get("seconds", 0), run.summary["train_seconds"]) if is_whole(run) else None
+            results = read_results(self.folder / RESULTS)
+            current = (results["run_id"], results["step"]) == (run.record.id, run.settings.steps)
             return receipt["seconds"] if current else None
         except (OSError, ValueError, KeyError):
             return None
@@ -229,10 +225,10 @@ class SweepState:
     def earlier_work(self) -> set[str]:
         """The finished runs and results that sweep.json lists."""
         try:
-            index = read_record(self.folder / INDEX, SweepIndex, "")
+            index = read_record(self.folder / INDEX, SweepIndex)
         except Damaged:
             return set()
-        return finished_work(index)
+        return finished_work(index.as_stored())
 
 
 def finished_work(index: dict[str, Any]) -> set[str]:

@@ -25,7 +25,7 @@ from minigpt.presets import blaming, read_config
 from minigpt.runs import migrations
 from minigpt.runs.checkpoints import checksum
 from minigpt.runs.folder import Run, hashes
-from minigpt.runs.records import read_record
+from minigpt.runs.records import RunRecord, read_record
 from minigpt.settings import ModelSettings, Settings, SourceSettings, part
 from minigpt.support.errors import UserError
 from minigpt.sweep.identity import PATHS, find_folder, identity, local_contents, run_name
@@ -116,7 +116,7 @@ class Plan:
             identity(
                 Settings(**self.defaults.settings | part(found.settings, ModelSettings)), {}, self.defaults
             ),
-            found.run and found.run.record["id"],
+            found.run and found.run.record.id,
         )
         name = f"{words or 'model'}-{key[:8]}"
         job = Job(name, "model", str(self.folder), f"models/{name}", f"models/{name}", {}, model=source)
@@ -159,8 +159,8 @@ class Plan:
         runs = []
         for planned, cell in itertools.product(parents, _cells(stage)):
             job, s = planned.job, planned.settings
-            mark = {"id": planned.saved.record["id"] if planned.saved else "not yet trained"}
-            parent = Parent(s, Run(job.folder, s, {}), mark, job.name)
+            mark = {"id": planned.saved.record.id if planned.saved else "not yet trained"}
+            parent = Parent(s, Run(job.folder, RunRecord.model_construct(settings=asdict(s))), mark, job.name)
             runs.append(self._add_run(cell | {"init_from": str(job.folder), "seed": s.seed}, parent))
         self._follow_up(stage, runs)
 
@@ -273,9 +273,9 @@ def _defaults_of(folder: Path) -> Defaults:
     """Those that the sweep in this folder began with, or today's for a new one."""
     if (folder / DEFAULTS).exists():
         remedy = "Restore it from a copy. Or move it away, and the sweep takes today's defaults."
-        return Defaults(**migrations.current_defaults(read_record(folder / DEFAULTS, Defaults, remedy)))
-    former = migrations.former_defaults(folder)
-    return Defaults(**former) if former else todays_defaults()
+        stored = read_record(folder / DEFAULTS, Defaults, remedy)
+        return stored.model_copy(update={"settings": migrations.current_settings(stored.settings)})
+    return Defaults(**migrations.sweep_defaults(folder, todays_defaults().model_dump()))
 
 
 def _arguments(options: MeasureOptions, run: Settings) -> dict[str, Any]:
@@ -329,11 +329,11 @@ def _is(
     """Whether a saved run is the one that is asked for. Its folder's name is no proof."""
     if identity(run.settings, contents, defaults) != identity(settings, contents, defaults):
         return False
-    lineage = run.record.get("parent") or {}
+    lineage = dict(run.record.parent or {})
     if not (parent.mark.items() <= lineage.items() if parent else not lineage):
         return False
     if not contents or read_receipt(run.folder).get("contents") == contents:
         return True
-    now = hashes(run.read_text(settings))
+    now, then = dict(hashes(run.read_text(settings))), dict(run.record.hashes)
     splits = ["train"] if parent else ["train", "validation"]  # a fine-tune may leave out validation text
-    return all(now[split] == run.record["hashes"][split] for split in splits)
+    return all(now[split] == then[split] for split in splits)

@@ -18,8 +18,8 @@ from pydantic import (
 
 from minigpt.options import EvaluateOptions, MeasureOptions, ProbeOptions, SweepOptions
 from minigpt.presets import assigned, split_list, typed
+from minigpt.settings import EXECUTION
 from minigpt.support.errors import UserError, unknown
-from minigpt.training.defaults import EXECUTION
 
 FLAGS = {"config": "preset", "seeds": "seeds", "models": "models"}
 NOT_IN_A_FILE = {

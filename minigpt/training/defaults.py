@@ -5,7 +5,7 @@ A sweep keeps a copy, so that an upgrade changes none of its runs.
 
 import math
 from collections.abc import Callable
-from dataclasses import asdict, fields, replace
+from dataclasses import replace
 from typing import Any
 
 from pydantic import BaseModel
@@ -15,12 +15,10 @@ from minigpt.data.sources import is_named_corpus
 from minigpt.data.tasks import TASKS, find_task
 from minigpt.data.vocabularies import SMALLEST_BPE
 from minigpt.presets import shipped_presets
-from minigpt.settings import DataSettings, SessionSettings, Settings, flag, part
+from minigpt.settings import DataSettings, Settings, default_settings, flag, part
 from minigpt.support.errors import warn
 from minigpt.support.tables import listing
 
-SESSION = {field.name for field in fields(SessionSettings)}
-EXECUTION = SESSION - {"precision"}  # the settings that change nothing in what a run learns
 FEWEST_STEPS = 10
 Values = dict[str, Any]
 
@@ -48,7 +46,7 @@ class Defaults(BaseModel, extra="forbid"):
 
 def todays_defaults() -> Defaults:
     return Defaults(
-        settings={name: value for name, value in asdict(Settings()).items() if name not in EXECUTION},
+        settings=default_settings(),
         adamw={"lr": 0.003},
         fine_tune={"steps": 100, "batch_size": 4, "warmup": 0.1, "weight_decay": 0.0},
         fine_tune_slowdown=5,

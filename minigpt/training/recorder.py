@@ -93,7 +93,7 @@ class WandbLogger:
                 project=settings.wandb_project,
                 group=settings.wandb_group,
                 name=run.folder.name,
-                id=run.record["id"],
+                id=run.record.id,
                 resume="allow",
                 config=asdict(settings),
                 dir=run.folder,

@@ -12,9 +12,9 @@ from minigpt.kernels.products import has_bf16_units
 from minigpt.positions.registry import find_scheme
 from minigpt.positions.scalings import AUTO, Scaling
 from minigpt.runs.folder import Run
-from minigpt.settings import DataSettings, ModelSettings, Settings, flag, part
+from minigpt.settings import SESSION, DataSettings, ModelSettings, Settings, flag, part
 from minigpt.support.errors import UserError, warn
-from minigpt.training.defaults import SESSION, Defaults
+from minigpt.training.defaults import Defaults
 
 BF16_DIM, BF16_TOKENS = 96, 1024  # the smallest width and batch at which a CPU was seen to gain from bf16
 FREE_IN_A_FINE_TUNE = (

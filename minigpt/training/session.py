@@ -11,10 +11,10 @@ import torch
 from minigpt.presets import read_config, typed
 from minigpt.runs.checkpoints import save_weights
 from minigpt.runs.folder import Run, resume_flags
+from minigpt.settings import SESSION
 from minigpt.support.devices import reuse_freed_memory
 from minigpt.support.errors import UserError, note, readers_may_leave
 from minigpt.support.files import write_json
-from minigpt.training.defaults import SESSION
 from minigpt.training.distributed import ProcessGroup, process_group
 from minigpt.training.loop import require_finite, run_steps, validation_metrics
 from minigpt.training.recorder import FolderRecorder, Recorder

@@ -19,8 +19,8 @@ from minigpt.model.transformer import Transformer
 from minigpt.positions.own_code import code_hash
 from minigpt.positions.registry import find_scheme, ignored_settings
 from minigpt.positions.scheme import overrides
-from minigpt.runs.checkpoints import Checkpoint, checksum, latest_checkpoint
-from minigpt.runs.folder import Run, fresh_folder, hashes, new_model
+from minigpt.runs.checkpoints import Checkpoint, checksum, is_whole, latest_checkpoint, new_model
+from minigpt.runs.folder import Run, fresh_folder, hashes
 from minigpt.settings import Settings, flag
 from minigpt.support.errors import UserError, note, warn
 from minigpt.support.files import PARTIAL
@@ -54,7 +54,7 @@ def new_run(given: dict[str, Any], group: ProcessGroup, held: ExitStack) -> Star
         s = fine_tune_settings(given, parent.settings, parent_run, defaults)
         lineage = {
             "model": source,
-            "id": parent_run and parent_run.record["id"],
+            "id": parent_run and parent_run.record.id,
             "crc32": checksum(parent.state_dict()),
         }
     else:
@@ -89,7 +89,7 @@ def new_run(given: dict[str, Any], group: ProcessGroup, held: ExitStack) -> Star
 
 def resumed_run(given: dict[str, Any], run: Run, group: ProcessGroup, held: ExitStack) -> Start:
     s = resumed_settings(given, run)
-    _refuse_early(s, run.record["vocab_size"], group)
+    _refuse_early(s, run.record.vocab_size, group)
     _lock(run.folder, held)
 
     tokenizer = run.tokenizer()
@@ -99,15 +99,15 @@ def resumed_run(given: dict[str, Any], run: Run, group: ProcessGroup, held: Exit
         raise UserError(f"{error} If the run's text has moved, point --data at it.") from error
     if s.init_from:  # what its parent was trained on may have been left out
         corpus = replace(corpus, val=run.kept_validation() or corpus.val)
-    for split, now in hashes(corpus).items():
-        if split != "tokenizer" and now != (before := run.record["hashes"][split]):
+    for split, now in hashes(corpus):
+        if split != "tokenizer" and now != (before := getattr(run.record.hashes, split)):
             source = s.val_data if split == "validation" and s.val_data else s.data
             raise UserError(
                 f"the data has changed: the {split} split of {source} had the hash {before[:12]} and now has "
                 f"{now[:12]}. Point --data at the original, or start a new run with --init-from {run.folder}"
             )
-    model = new_model(s, run.record["vocab_size"])
-    if run.is_whole():
+    model = new_model(s, run.record.vocab_size)
+    if is_whole(run):
         note(f"{run.folder} is already finished.")
         return Start(
             s,
@@ -119,14 +119,14 @@ def resumed_run(given: dict[str, Any], run: Run, group: ProcessGroup, held: Exit
     checkpoint = latest_checkpoint(run.folder)
     if checkpoint is None and s.init_from:
         parent, _ = load(s.init_from)
-        if checksum(parent.state_dict()) != run.record["parent"]["crc32"]:
+        if run.record.parent and checksum(parent.state_dict()) != run.record.parent.crc32:
             raise UserError(f"{s.init_from} has changed since {run.folder} began. Start a new run from it.")
         _inherit(model, parent)
     note(f"Resuming {run.folder} at step {checkpoint.step if checkpoint else 0} of {s.steps}.")
     run = _with_edited_code(run.with_settings(s))
     run = run.keep_text(corpus, distinct_sketches([corpus.sketch, *run.trained_on().sketches]))
     precision = settled_precision(s, group.device)
-    if s.precision == "auto" and group.device.type == "cpu" and run.record["began_in"] != "bf16":
+    if s.precision == "auto" and group.device.type == "cpu" and run.record.began_in != "bf16":
         precision = "fp32"  # so that it resumes exactly
     return Start(replace(s, precision=precision), corpus, model, run, checkpoint)
 
@@ -141,11 +141,11 @@ def broadcast_start(start: Start | None, group: ProcessGroup) -> Start:
     if start:
         return start
     s = Settings(**settings)
-    run = Run(Path(s.out or ""), s, record)
-    corpus = run.read_text(s, run.with_origin(Tokenizer.from_json(tokenizer, record["start_token"])))
-    if corpus.train.fingerprint != record["hashes"]["train"]:
+    run = Run(Path(s.out or ""), record)
+    corpus = run.read_text(s, run.with_origin(Tokenizer.from_json(tokenizer, record.start_token)))
+    if corpus.train.fingerprint != record.hashes.train:
         raise UserError(f"{s.data} differs between {platform.node()} and the first machine. Copy it again.")
-    return Start(s, corpus, new_model(s, record["vocab_size"]), run, whole=whole)
+    return Start(s, corpus, new_model(s, record.vocab_size), run, whole=whole)
 
 
 def _code_hash(s: Settings) -> str | None:
@@ -154,7 +154,7 @@ def _code_hash(s: Settings) -> str | None:
 
 def _with_edited_code(run: Run) -> Run:
     """A run that was trained under two versions of a user's code is a model of neither."""
-    then, now = run.record["code_hash"], _code_hash(run.settings)
+    then, now = run.record.code_hash, _code_hash(run.settings)
     if then is None or now is None or then.endswith(now):
         return run
     warn(

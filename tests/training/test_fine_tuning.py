@@ -10,9 +10,9 @@ FROZEN = {"steps": 1, "lr": 1e-12}  # one step that changes nothing
 
 def test_an_extended_run_records_its_parent_and_keeps_its_scaling(rope_run, tmp_path):
     child = minigpt.train(init_from=rope_run, context=64, rope_scaling="linear", rope_factor=4, out=tmp_path)
-    assert child.record["parent"]["model"] == str(rope_run.folder.resolve())
-    assert child.record["parent"]["id"] == rope_run.record["id"]
-    assert child.record["hashes"] == rope_run.record["hashes"]
+    assert child.record.parent.model == str(rope_run.folder.resolve())
+    assert child.record.parent.id == rope_run.record.id
+    assert child.record.hashes == rope_run.record.hashes
 
     rows = minigpt.evaluate(child, lengths=["0.5x", "1x", "2x"], max_tokens=400)["rows"]
     cells = [(row["length"], row["scaling"], row["factor"]) for row in rows]

@@ -25,7 +25,7 @@ def test_the_real_client_gets_config_group_metrics_and_one_id(tiny, tmp_path, mo
     undo_last_save(run.folder)
     minigpt.train(resume=True, out=run)
     wandb.teardown()
-    assert seen == 2 * [(run.record["id"], "study", "rope", run.summary["val_bpb"], 20)]
+    assert seen == 2 * [(run.record.id, "study", "rope", run.summary["val_bpb"], 20)]
     assert all(b"grad_norm" in file.read_bytes() for file in run.folder.glob("wandb/offline-run-*/*.wandb"))
     assert list(run.folder.glob("wandb/offline-run-*/*.wandb"))
 

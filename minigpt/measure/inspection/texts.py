@@ -13,14 +13,14 @@ import torch
 from minigpt.data import Tokenizer
 from minigpt.data.cache import digest
 from minigpt.loading import Model, is_path, opened, run_of, why_not_ours
-from minigpt.measure.driver import LARGE, evaluation_data, home_of
+from minigpt.measure.driver import LARGE, evaluation_data
 from minigpt.measure.inspection.positions import attention_rows, position_figures
 from minigpt.measure.plan import as_trained, label, plan_lengths
 from minigpt.measure.room import require_window
 from minigpt.model.loss import token_losses
 from minigpt.model.transformer import Transformer
 from minigpt.options import InspectOptions, MeasureOptions, takes
-from minigpt.runs.folder import Run
+from minigpt.runs.folder import Run, home_of
 from minigpt.support.devices import seeded
 from minigpt.support.errors import Incomplete, UserError, note
 from minigpt.support.files import write_atomically

@@ -11,6 +11,7 @@ from torch import Tensor
 from minigpt.kernels.products import precision
 from minigpt.loading import why_not_ours
 from minigpt.measure.probes.context import Findings, ProbeContext, batches, with_interval
+from minigpt.measure.statistics import ROUNDING
 from minigpt.model.banded import as_banded
 from minigpt.model.layers import last_hidden
 from minigpt.model.loss import token_losses
@@ -19,7 +20,6 @@ from minigpt.support.figures import doubling_axis, legend, new_figure, plot_line
 from minigpt.support.tables import shown, table
 
 SPANS = (2, 4, 16, 64)
-ROUNDING = 1e-4
 TOKENS = 32  # few, so that one token's place weighs far more than rounding does
 SHIFT = 100
 

@@ -8,13 +8,13 @@ import torch
 from matplotlib.figure import Figure
 
 from minigpt.measure.probes.context import Findings, NotApplicable, ProbeContext, Windows, with_interval
+from minigpt.measure.statistics import COPIES
 from minigpt.model.cache import Cache
 from minigpt.model.loss import token_losses
 from minigpt.model.transformer import Transformer
 from minigpt.support.figures import heat_maps, message_figure
 from minigpt.support.tables import grouped, pivot, table
 
-COPIES = 0.5  # nats per token. Merely favouring the words that it has seen gains a model far less
 TABLES = {"gain": "gain", "versus": "loss on the planted passage minus the first scaling's"}
 
 
