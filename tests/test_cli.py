@@ -7,7 +7,6 @@ import shutil
 import subprocess
 import sys
 import zipfile
-from dataclasses import fields
 from xml.etree import ElementTree
 
 import pytest
@@ -45,6 +44,8 @@ def assert_refused(argv, remedy, capsys):
         ("--device cuda:99", "--device cpu"),
         ("--dim 65536 --heads 64 --layers 500", "GB of memory"),
         ("--resume", "--out"),
+        ("--layres 2", "Did you mean '--layers'"),
+        ("rope", "unrecognized arguments: rope"),
     ],
 )
 def test_bad_settings_are_refused_before_any_work(flags, remedy, tmp_path, monkeypatch, capsys):
@@ -62,7 +63,7 @@ def test_bad_settings_are_refused_before_any_work(flags, remedy, tmp_path, monke
         ("layers = true", "valid integer"),
         ("pos = rope", "not valid TOML"),
         ("[model]\nlayers = 2", "Remove the [model] line"),
-        ('optimizer = "sgd"', "'muon' or 'adamw'"),
+        ('optimizer = "sgd"', "Choose from: muon, adamw"),
     ],
 )
 def test_a_bad_config_file_is_refused(toml, remedy, tmp_path, capsys):
@@ -83,6 +84,7 @@ def test_a_bad_config_file_is_refused(toml, remedy, tmp_path, capsys):
         ("generate LEARNED --scaling ntk", "needs RoPE"),
         ("generate ROPE --top-p 2", "--top-p must be"),
         ("export ROPE --scaling yarn --out x", "Add --factor"),
+        ("evaluate", "required: MODEL"),
         ("trian", "Did you mean 'train'"),
     ],
 )
@@ -203,7 +205,7 @@ def test_help_does_not_import_torch(command):
 
 def test_the_reference_lists_every_setting_and_public_name():
     reference = (ROOT / "docs" / "reference.md").read_text(encoding="utf-8")
-    assert [f.name for f in fields(Settings) if f"`--{f.name.replace('_', '-')}`" not in reference] == []
+    assert [name for name in Settings.model_fields if f"`--{name.replace('_', '-')}`" not in reference] == []
     assert [
         name for name in minigpt.__all__ if f"`{name}" not in reference or not getattr(minigpt, name)
     ] == []

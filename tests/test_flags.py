@@ -7,7 +7,26 @@ from support import as_flags
 
 import minigpt
 from minigpt.cli import main
-from minigpt.cli.commands import EvaluateFlags, InspectFlags, TrainFlags, parse
+from minigpt.settings import Settings
+
+
+@pytest.fixture
+def called_with(monkeypatch):
+    """The arguments and keywords with which a command line calls its function."""
+
+    class Called(Exception):
+        pass
+
+    def record(*arguments, **keywords):
+        raise Called(arguments, keywords)
+
+    def call(command, *words):
+        monkeypatch.setattr(minigpt, command, record)
+        with pytest.raises(Called) as called:
+            main([command, *words])
+        return called.value.args
+
+    return call
 
 
 @pytest.mark.parametrize(
@@ -25,11 +44,13 @@ from minigpt.cli.commands import EvaluateFlags, InspectFlags, TrainFlags, parse
         ("--pos NoPE", "pos", "none"),
         ("--pos=None", "pos", "none"),
         ("--optimizer AdamW", "optimizer", "adamw"),
-        ("--lr -1e-3", "lr", -0.001),
+        ("--out -1e-3", "out", "-1e-3"),
+        ("--resume my-run", "out", "my-run"),
     ],
 )
-def test_a_setting(words, name, value):
-    assert getattr(parse(TrainFlags, "train", words.split()), name) == value
+def test_a_setting(words, name, value, called_with):
+    _, keywords = called_with("train", *words.split())
+    assert Settings.typed({name: keywords[name]}) == {name: value}
 
 
 @pytest.mark.parametrize(
@@ -45,8 +66,8 @@ def test_a_setting(words, name, value):
         ("--scalings ntk,yarn:beta_fast=8,beta_slow=2", "scalings", ("ntk", "yarn:beta_fast=8,beta_slow=2")),
     ],
 )
-def test_a_list(words, name, value):
-    assert getattr(parse(EvaluateFlags, "evaluate", ["run", *words.split()]), name) == value
+def test_a_list(words, name, value, called_with):
+    assert called_with("evaluate", "run", *words.split()) == (("run",), {name: value})
 
 
 @pytest.mark.parametrize(
@@ -62,21 +83,33 @@ def test_a_number_with_a_comma_is_never_read_as_two(number, capsys):
         assert "may be one number or two" in capsys.readouterr().err
 
 
-def test_a_model_may_follow_a_list_that_ends_at_its_equals_sign():
-    assert parse(EvaluateFlags, "evaluate", ["--lengths=32", "run"]).model == "run"
+@pytest.mark.parametrize(
+    "words", ["--lengths=32 a b", "a --json b", "--stride 4 a --no-json b", "--lengths 1x -- a b"]
+)
+def test_models_may_stand_among_the_flags(words, called_with):
+    assert called_with("evaluate", *words.split())[0] == ("a", "b")
 
 
-def test_texts_stay_whole():
+def test_texts_stay_whole(called_with):
     texts = ("a, b", "[1,2]", "None", "- a list", "-5 degrees")
-    assert parse(InspectFlags, "inspect", ["run", "--text", *texts, "--text=--x"]).text == (*texts, "--x")
+    assert called_with("inspect", "run", "--text", *texts, "--text=--x")[1] == {"text": (*texts, "--x")}
 
 
 @pytest.mark.parametrize(
-    "words", ["--steps 1.5", "--steps 1e-3", "--qk_norm=maybe", "--layers=None", "--steps"]
+    "words",
+    [
+        "--steps 1.5",
+        "--steps 1e-3",
+        "--qk_norm=maybe",
+        "--layers=None",
+        "--steps",
+        "--lr -1e-3",
+        "--no-steps",
+    ],
 )
 def test_what_has_no_meaning_is_refused(words, capsys):
     assert main(["train", *words.split()]) == 2
-    assert words[2:6].replace("_", "-") in capsys.readouterr().err
+    assert words.removeprefix("--no")[1:4].replace("_", "-") in capsys.readouterr().err
 
 
 def test_none_overrides_a_config_and_an_ignored_flag_is_named(tiny, tmp_path, capsys):

@@ -72,7 +72,7 @@ def test_bad_requests_lose_nothing(learned_run, tmp_path, capsys):
     for flags, remedy in (
         (["--text", "a", "--out", str(tmp_path)], "would be replaced"),
         (["--text", "a" * 16], "positions end at 16"),
-        (["--text", ""], "none empty"),
+        (["--text", ""], "not empty"),
         (["--text", "a", "--length", "2x"], "positions end at 16"),
         (["--text", "a", "--scalings", "yarn"], "needs RoPE"),
     ):

@@ -17,7 +17,7 @@ def variants(length: int) -> dict[str, Transformer]:
     settings["learned"] = ModelSettings(pos="learned", context=length)
     settings |= {f"rope, {name}": ModelSettings().scaled(name, None) for name in SCALINGS}
     settings["rope, --window 256"] = ModelSettings(window=256)
-    return {name: Transformer(s, Settings.vocab_size).eval() for name, s in settings.items()}
+    return {name: Transformer(s, Settings().vocab_size).eval() for name, s in settings.items()}
 
 
 def qwen3(s: ModelSettings, vocab_size: int) -> Any:

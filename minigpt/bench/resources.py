@@ -59,7 +59,7 @@ def _score_window(case: str, length: int) -> float:
 
     reuse_freed_memory()
     torch.set_grad_enabled(False)
-    model, ids = variants(2)[case], torch.randint(Settings.vocab_size, (1, length + 1))
+    model, ids = variants(2)[case], torch.randint(Settings().vocab_size, (1, length + 1))
     token_losses(model, model.hidden(ids[:, :-1]), ids[:, 1:])
     return peak_bytes() / 1e6
 

@@ -1,7 +1,7 @@
 """The speed of the model: a training pass, long sequences, and decoding."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
 from unittest.mock import patch
@@ -42,7 +42,7 @@ def step(rounds: int = 30, compiled: bool = True, device: torch.device = CPU) ->
     inputs, targets = tokens[:, :-1].contiguous().to(device), tokens[:, 1:].contiguous().to(device)
 
     def ours(pos: str = "rope", compiles: bool = False) -> Pass:
-        model = Transformer(replace(shape, pos=pos), vocab).to(device)
+        model = Transformer(shape.replace(pos=pos), vocab).to(device)
         loss = SummedLoss(with_compiled_blocks(model) if compiles else model, compiles)
         return model, lambda: loss(inputs, targets, False)[0] / targets.numel()
 
@@ -203,7 +203,7 @@ def decode(
         return list(sample(model, prompt, new_tokens))
 
     qwen, ids = (
-        models.qwen3(ModelSettings(), Settings.vocab_size).eval().to(device),
+        models.qwen3(ModelSettings(), Settings().vocab_size).eval().to(device),
         torch.tensor([prompt], device=device),
     )
     contestants: dict[str, Callable[[], object]] = {

@@ -161,7 +161,7 @@ def prepare_strings(
 def text_bytes(settings: DataSettings, most: int) -> int:
     """How much text there is to train on, before any is held out. No more than `most` bytes are read."""
     megabytes = min(most / 1e6, settings.max_data_mb or math.inf)
-    data = select(settings.data, replace(settings, max_data_mb=megabytes), settings.split == "content")
+    data = select(settings.data, settings.replace(max_data_mb=megabytes), settings.split == "content")
     with held_warnings(), workspace(digest("size", settings.data)) as work:  # `prepare` gives the warnings
         return data.training_bytes(work)
 

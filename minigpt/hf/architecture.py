@@ -44,7 +44,7 @@ def read_settings(config: Any) -> ModelSettings | None:
             rope_pairing="halves",
             **rope,
             **pattern,
-        )
+        ).check_positions()
     except UserError:
         return None
 

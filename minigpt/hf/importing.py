@@ -1,6 +1,5 @@
 """A checkpoint as one of our own models where that has the same logits, and otherwise as it is."""
 
-from dataclasses import replace
 from typing import Any
 
 import torch
@@ -57,7 +56,7 @@ def _converted(network: Any) -> Transformer | None:
     if settings is None:
         return None
     # Like transformers, believe the weights if they hold two tables and config.json says one.
-    settings = replace(settings, tie_embeddings=network.lm_head.weight is network.model.embed_tokens.weight)
+    settings = settings.replace(tie_embeddings=network.lm_head.weight is network.model.embed_tokens.weight)
     shapes = {name: weight.shape for name, weight in network.named_parameters()}
     with torch.device("meta"):
         model = Transformer(settings, network.config.vocab_size).eval()
@@ -89,7 +88,7 @@ def _has_same_logits(model: Transformer, network: Any) -> bool:
     window = getattr(network.config, "sliding_window", None)
     narrowed = model.with_modules()
     if model.settings.window:
-        narrowed.settings = replace(model.settings, window=COMPARED_WINDOW)
+        narrowed.settings = model.settings.replace(window=COMPARED_WINDOW)
     if window:
         network.config.sliding_window = COMPARED_WINDOW
     ours, theirs = narrowed(ids), network(ids, use_cache=False).logits

@@ -3,7 +3,6 @@
 import copy
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
-from dataclasses import replace
 from inspect import signature
 from typing import Any
 
@@ -166,7 +165,7 @@ class WrappedModel(LanguageModel):
         if s == self._own or not s.takes_scalings:
             return self.config
         factor = rope.parameters(length).factor if rope.scaling.uses_factor else None
-        config, written = copy.deepcopy(self.config), write_rope(replace(s, rope_factor=factor))
+        config, written = copy.deepcopy(self.config), write_rope(s.replace(rope_factor=factor))
         # Gemma 3 and OLMo 3 have RoPE settings for each kind of layer, and scale the global ones alone.
         parameters = config.rope_parameters.get(GLOBAL, config.rope_parameters)
         scaling = written["rope_scaling"] or {"rope_type": "default"}
@@ -204,7 +203,7 @@ class WrappedModel(LanguageModel):
                 with suppress(UserError):
                     rotating = read_rope(c, rope, rotated, shape["context"])
                     rotating["head_dim"] = rotated
-                    return ModelSettings(**shape | rotating)
+                    return ModelSettings(**shape | rotating).check_positions()
         return ModelSettings(
             pos="learned" if self.position_table is not None else f"{c.model_type}'s own", **shape
         )

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import AbstractContextManager
-from dataclasses import asdict, dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal, TypeVar
 
@@ -88,7 +88,7 @@ class Measurement:
             self.lengths = [n for n in usual if self.model.why_too_long(n) or fits_in_memory(self.model, n)]
         else:
             halvings = {max(1, self.inside // 2**times) for times in range(len(usual))}
-            shorter = replace(self.options, lengths=tuple(map(str, halvings)))
+            shorter = self.options.replace(lengths=tuple(map(str, halvings)))
             series, self.lengths = plan_request(self.model.settings, shorter, among_others=True)
             if not self.options.factor:  # the default scalings would have nothing to extend
                 self.series = series
@@ -113,7 +113,7 @@ class Measurement:
 
     def do(self, work: Work, compute: Callable[[str], dict[str, Any]], *asked: object) -> dict[str, Any]:
         def home() -> Path:
-            options = asdict(self.options) | {"out": None, "device": str(self.model.tokens.device)}
+            options = self.options.model_dump() | {"out": None, "device": str(self.model.tokens.device)}
             model = checksum(self.model.state_dict()), repr(self.model.settings), self._code_hash()
             key = digest(model, self.data.store.fingerprint, repr(options), list(work.parts), asked)
             return cache_folder() / "unfinished" / key

@@ -3,7 +3,7 @@
 import math
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -15,7 +15,7 @@ from minigpt.options import EvaluateOptions, InspectOptions, MeasureOptions
 from minigpt.positions.registry import takes_scalings
 from minigpt.positions.remap import SINKS
 from minigpt.positions.scalings import AUTO, Scaling
-from minigpt.settings import ModelSettings, shown
+from minigpt.settings import ModelSettings
 from minigpt.support.errors import UserError
 
 LENGTHS = ("1x", "2x", "4x", "8x", "16x")
@@ -64,8 +64,8 @@ def as_trained(model: ModelSettings, options: MeasureOptions | InspectOptions) -
     if not options.train_length or options.train_length == model.context:
         return model
     if model.is_unscaled:
-        return replace(model, context=options.train_length, rope_original_context=None)
-    return replace(model, context=options.train_length)
+        return model.replace(context=options.train_length, rope_original_context=None)
+    return model.replace(context=options.train_length)
 
 
 def window_baseline(needs_sinks: bool) -> Scaling:
@@ -119,7 +119,7 @@ def default_stride(trained: int, longest: int) -> int:
 
 def plan_lengths(lengths: Sequence[str | int], trained: int) -> list[int]:
     planned = set()
-    for text in map(shown, lengths):
+    for text in map(str, lengths):
         match = re.fullmatch(r"(\d{1,12})|(\d{0,12}\.?\d{1,20})[x×]", text.strip().lower())
         tokens = 0 if not match else int(match[1]) if match[1] else round(float(match[2]) * trained)
         if tokens < 1:

@@ -9,7 +9,7 @@ from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from minigpt.positions.checks import OWN_CODE, require_free_name
-from minigpt.support.errors import UserError, spelt, unknown
+from minigpt.support.errors import UserError, match_case, unknown
 
 if TYPE_CHECKING:
     from minigpt.positions.scheme import Scheme
@@ -61,7 +61,7 @@ def find_scheme(name: str) -> "type[Scheme]":
 
 def scheme_name(text: str) -> str:
     """Return the name that a user means, in whichever letter case. NoPE is the usual name for none."""
-    name = spelt(text, SCHEMES)
+    name = match_case(text, SCHEMES)
     if name not in SCHEMES and name.lower() == "nope":
         return "none"
     return name

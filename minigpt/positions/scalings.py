@@ -16,7 +16,7 @@ import numpy as np
 from minigpt.positions import frequencies, remap
 from minigpt.positions.checks import OWN_CODE, require_free_name
 from minigpt.positions.frequencies import Frequencies, RopeParameters
-from minigpt.support.errors import UserError, spelt, unknown
+from minigpt.support.errors import UserError, match_case, unknown
 
 AUTO = "auto"
 BEST_UNTUNED = "peaks"  # what `auto` means past the training length, by the measurements in docs/results.md
@@ -151,7 +151,7 @@ def as_registered(text: str) -> str:
     """Return a scaling that a user typed, with its name in the right letter case."""
     text = re.sub(r"(?i)\+logn", "+logn", text)
     name = re.split("[+:]", text)[0]
-    return spelt(name, [*SCALINGS, *BUILT_IN]) + text.removeprefix(name)
+    return match_case(name, [*SCALINGS, *BUILT_IN]) + text.removeprefix(name)
 
 
 def _parse_option(scaling: str, item: str) -> tuple[str, Any]:

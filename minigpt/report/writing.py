@@ -7,7 +7,6 @@ from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from minigpt.presets import Assignments, assigned, typed
 from minigpt.report import document, findings, method
 from minigpt.report.answer import answer
 from minigpt.report.document import Element, Paragraph, Picture, Section, Table, Verdicts
@@ -15,6 +14,7 @@ from minigpt.report.outsiders import side_by_side
 from minigpt.report.papers import beside_the_papers
 from minigpt.report.perplexity import Perplexity
 from minigpt.runs.records import RESULTS
+from minigpt.settings import Settings
 from minigpt.study.arms import arms_of
 from minigpt.study.claims import GROUPS, judge_claims
 from minigpt.study.effects import families, require_baseline
@@ -22,6 +22,7 @@ from minigpt.study.records import Record, as_json, gather, named_settings
 from minigpt.support.errors import UserError
 from minigpt.support.files import PathLike, write_together
 from minigpt.support.lock import holds, own_names, require_free
+from minigpt.support.validation import Assignments, assigned
 from minigpt.training.resolve import spelt_out
 
 DEFAULT_OUT = Path("runs", "report")
@@ -39,7 +40,7 @@ def write_report(
     folders: PathLike | Sequence[PathLike], out: PathLike | None, baseline: Assignments = ()
 ) -> tuple[Path, list[Element], str]:
     """The path of report.html, what it opens with, and results.csv."""
-    asked = named_settings(spelt_out(typed(assigned(baseline, "--baseline"))))
+    asked = named_settings(spelt_out(Settings.typed(assigned(baseline, "--baseline"))))
     given = [
         Path(folder).expanduser()
         for folder in ([folders] if isinstance(folders, str | os.PathLike) else folders)

@@ -19,11 +19,10 @@ from minigpt.data.overlap import Sketch
 from minigpt.data.sources import BUILT_IN_TOKENIZERS, Selector, select
 from minigpt.data.tasks import find_task
 from minigpt.data.tokenizer import Origin
-from minigpt.presets import blaming, typed
 from minigpt.runs import migrations
 from minigpt.runs.records import Hashes, Json, RunRecord, Summary, read_record
 from minigpt.settings import Settings
-from minigpt.support.errors import Damaged, UserError
+from minigpt.support.errors import Damaged, UserError, errors_in
 from minigpt.support.files import PathLike, as_argument, read_json, write_atomically, write_json
 from minigpt.support.lock import FORMAT_VERSION
 
@@ -54,7 +53,7 @@ class Run:
         """Begin a run in this folder. `facts` are the keys of its record that the other arguments lack."""
         record = RunRecord(
             format_version=FORMAT_VERSION,
-            settings=asdict(settings),
+            settings=settings.model_dump(),
             start_token=tokenizer.start_token,
             **facts,
         )
@@ -77,14 +76,14 @@ class Run:
 
     @cached_property
     def settings(self) -> Settings:
-        with blaming(self.folder / "config.json"):
-            return Settings(**typed(self.record.settings, saved=True))
+        with errors_in(self.folder / "config.json"):
+            return Settings(**self.record.settings)
 
     def with_settings(self, settings: Settings) -> "Run":
         """Save what a resumption has changed, such as where the text now is, for the next one."""
         if settings == self.settings:
             return self
-        return self.with_record(settings=asdict(settings))
+        return self.with_record(settings=settings.model_dump())
 
     def with_record(self, **changes: Any) -> "Run":
         """Change some keys of config.json, and return the run as it then is."""

@@ -8,7 +8,6 @@ import json
 import re
 from collections.abc import Callable, Iterator
 from contextlib import suppress
-from dataclasses import replace
 from itertools import islice
 from pathlib import Path
 
@@ -143,14 +142,14 @@ def former_forms(
     if parent is None:
         return
     if parent.qk_norm and parent.context == 32_768:  # Qwen3's 1× was the length that it states
-        yield settled(given, replace(parent, context=40_960))
+        yield settled(given, parent.replace(context=40_960))
     s = settled(given, parent)
     if s.layout.rope.scaling.name == "dynamic" and "rope_factor" not in given:
         # The first release tuned it at the factor of the other scalings.
         factor = max(1.0, s.context / s.original_context)
         if parent.layout.rope.scaling.name == "dynamic":
             factor = (parent.rope_factor or 1.0) * max(1.0, s.context / parent.context)
-        yield replace(s, rope_factor=factor)
+        yield s.replace(rope_factor=factor)
 
 
 def text_as_it_was_read(
@@ -187,7 +186,7 @@ def sketch_again(
         corpus = read_text(settings)
     if scored and not (corpus and corpus.train.fingerprint == record.hashes.train):
         with suppress(UserError), held_warnings():
-            moved = read_text(replace(settings, data=absolute_source(scored)))
+            moved = read_text(settings.replace(data=absolute_source(scored)))
             if moved.train.fingerprint == record.hashes.train:
                 corpus = moved
     if corpus and corpus.sketch:
@@ -213,7 +212,7 @@ def _columns_of(settings: Settings) -> list[str]:
 
 def _select_column(column: str) -> Selector:
     def selector(name: str, settings: SourceSettings, by_content: bool = False) -> Selection:
-        return _select_as_at_first(name, replace(settings, text_column=column))
+        return _select_as_at_first(name, settings.replace(text_column=column))
 
     return selector
 

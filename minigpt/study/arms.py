@@ -2,7 +2,7 @@
 
 import json
 from collections import Counter
-from dataclasses import asdict, dataclass, field
+from dataclasses import dataclass, field
 from typing import Any
 
 from minigpt.data.tasks import find_task
@@ -17,7 +17,7 @@ from minigpt.support.errors import warn
 from minigpt.training.defaults import todays_defaults
 from minigpt.training.resolve import new_settings
 
-DEFAULTS = asdict(Settings())
+DEFAULTS = Settings().model_dump()
 UNNAMED = {"seed", "pos", "init_from", "data"}
 IMPLIED_IN_A_FINE_TUNE = {"rope_scaling", "context", "rope_factor", "rope_original_context"}
 
@@ -175,9 +175,9 @@ def _name_among(arm: Arm, kin: list[Arm]) -> str:
     """
     own, on_its_text = arm.named, [other for other in kin if other.named["data"] == arm.named["data"]]
     presets = (preset for preset in map(read_config, preset_names()) if preset.get("data") == own["data"])
-    usual = asdict(
-        new_settings({"data": f"task:{arm.task}"} if arm.task else next(presets, {}), todays_defaults())
-    )
+    usual = new_settings(
+        {"data": f"task:{arm.task}"} if arm.task else next(presets, {}), todays_defaults()
+    ).model_dump()
 
     def tells(name: str) -> bool:
         readers = [other for other in on_its_text if name not in ignored_settings(other["pos"])]

@@ -3,7 +3,6 @@
 import json
 import math
 from collections.abc import Iterator, Sequence
-from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
@@ -133,7 +132,7 @@ def _run(folder: Path, results: Sequence[tuple[Path, Record | None]]) -> Record:
     if not run or not run.finished:
         warn(f"{folder} is not finished, and is left out.")
         return {"missing": [f"{folder.name}: not finished"], "runs": []}
-    settings = named_settings(asdict(run.settings))
+    settings = named_settings(run.settings.model_dump())
     parent = dict(run.record.parent or {})
     record: Record = {"name": folder.resolve().name, "id": run.record.id, "settings": settings}
     record |= {"parent": parent.get("id") or parent.get("crc32"), "hashes": run.record.hashes.as_stored()}

@@ -12,6 +12,20 @@ from contextvars import ContextVar
 from typing import Any
 
 _HELD_WARNINGS: ContextVar[list[str] | None] = ContextVar("held warnings", default=None)
+REMEDIES = {
+    errno.EACCES: "Check that you may read and write it and the folders above it, or give another path.",
+    errno.ENOENT: "Check the spelling of the path, and that nothing moved it meanwhile.",
+    errno.ENOTDIR: "A part of the path is a file. Give another path.",
+    errno.EEXIST: "Move it away, or give another path.",
+    errno.EISDIR: "Give the path of a file.",
+    errno.ENAMETOOLONG: "Give a shorter name.",
+    errno.ELOOP: "Its links lead in a circle. Mend them, or give another path.",
+    errno.EROFS: "Give a path on a disk that can be written to.",
+    errno.ENOSPC: "Free some space, or give a path on another disk.",
+    errno.EDQUOT: "Free some space, or give a path on another disk.",
+    errno.EFBIG: "Raise the limit on a file's size (ulimit -f), or give a path on another disk.",
+    errno.EMFILE: "Raise the limit on open files (ulimit -n).",
+}
 
 
 class UserError(ValueError):
@@ -76,16 +90,36 @@ def unknown(kind: str, name: str, known: Iterable[str]) -> UserError:
     return UserError(f"unknown {kind} {name!r}.{guess}{listing}")
 
 
-def spelt(name: str, known: Iterable[str]) -> str:
+def match_case(name: str, known: Iterable[str]) -> str:
     """The known name that differs from this one in letter case alone, or else the name as it is."""
     names = list(known)
     return name if name in names else next((n for n in names if n.lower() == str(name).lower()), name)
 
 
 def choice(kind: str, name: str, known: Iterable[str]) -> str:
-    if (found := spelt(name, names := list(known))) not in names:
+    if (found := match_case(name, names := list(known))) not in names:
         raise unknown(kind, str(name), names)
     return found
+
+
+@contextmanager
+def errors_in(place: object) -> Iterator[None]:
+    """Say in which file, or in which part of it, a mistake is."""
+    try:
+        yield
+    except UserError as error:
+        raise UserError(f"{place}: {error}") from error
+
+
+def explained(error: OSError) -> str:
+    """A message for an error of the system: the path, what the system said of it, and a remedy."""
+    if error.errno is None or error.strerror is None:  # a library's own message
+        return str(error)
+    remedy = REMEDIES.get(error.errno, "Check the disk or the connection, and your rights, and try again.")
+    paths = [str(path) for path in (error.filename, error.filename2) if path is not None]
+    if not paths:
+        return f"{error.strerror}. {remedy}"
+    return f"cannot use {' or '.join(paths)}: {error.strerror}. {remedy}"
 
 
 def note(message: str) -> None:
@@ -145,6 +179,6 @@ class Output:
 
 
 @contextmanager
-def readers_may_leave() -> Iterator[None]:
+def surviving_closed_pipes() -> Iterator[None]:
     with redirect_stdout(Output(sys.stdout)), redirect_stderr(Output(sys.stderr)):
         yield

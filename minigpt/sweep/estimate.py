@@ -2,7 +2,6 @@
 
 import math
 import time
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -13,7 +12,7 @@ from minigpt.model.transformer import Transformer
 from minigpt.options import DEFAULT_PROBES, EvaluateOptions, ProbeOptions
 from minigpt.positions.registry import SCHEMES
 from minigpt.runs.folder import read_metrics
-from minigpt.settings import ModelSettings, Settings, part
+from minigpt.settings import ModelSettings, Settings
 from minigpt.support.devices import pick_device
 from minigpt.support.errors import UserError
 from minigpt.support.tables import duration, table
@@ -50,11 +49,10 @@ class Estimator:
         rows = micro_batch_size(s, 1)
         if self.device.type == "cpu":
             rows = min(rows, max(1, TIMED_CPU_TOKENS // s.context))
-        shape = replace(
-            Settings(**part(s, ModelSettings)),
+        shape = Settings(**s.part(ModelSettings)).replace(
             pos=s.pos if s.pos in SCHEMES else "none",  # as in a model that transformers runs
             layers=min(s.layers, TIMED_LAYERS),
-            rope_theta=Settings.rope_theta,
+            rope_theta=Settings().rope_theta,
             vocab_size=_vocabulary(s),
             batch_size=rows,
             optimizer=s.optimizer,

@@ -4,7 +4,6 @@ import itertools
 import json
 import re
 from collections.abc import Callable
-from dataclasses import asdict, fields
 from pathlib import Path
 from typing import Any
 
@@ -29,7 +28,7 @@ def local_files(given: dict[str, Any]) -> list[str]:
 
 def local_contents(given: dict[str, Any], select: Selector = select) -> dict[str, str]:
     """A hash for each of those that can be read. They count by content, and not by place."""
-    reading = SourceSettings(**{f.name: given[f.name] for f in fields(SourceSettings) if f.name in given})
+    reading = SourceSettings(**{name: given[name] for name in SourceSettings.model_fields if name in given})
     contents: dict[str, str] = {}
     for name in local_files(given):
         path = Path(given[name].removeprefix("hf:"))
@@ -66,7 +65,7 @@ def identity(settings: Settings, contents: dict[str, str], defaults: Defaults) -
         idle |= {"init_from", "tokenizer"}
     if (is_named_corpus(settings.data) or find_task(settings.data)) and not settings.val_data:
         idle.add("split")
-    values = asdict(settings) | contents
+    values = settings.model_dump() | contents
     return {
         name: value for name, value in values.items() if name not in idle and value != defaults.settings[name]
     }

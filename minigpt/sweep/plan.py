@@ -6,7 +6,7 @@ import math
 import re
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
-from dataclasses import asdict, dataclass, fields, replace
+from dataclasses import dataclass, replace
 from functools import cache, cached_property
 from pathlib import Path
 from typing import Any, TypeVar
@@ -21,13 +21,13 @@ from minigpt.measure.probes.probing import plan_distances
 from minigpt.options import EvaluateOptions, MeasureOptions, ProbeOptions
 from minigpt.positions.registry import BUILT_IN, find_scheme, ignored_settings
 from minigpt.positions.scalings import AUTO, Scaling
-from minigpt.presets import blaming, read_config
+from minigpt.presets import read_config
 from minigpt.runs import migrations
 from minigpt.runs.checkpoints import checksum
 from minigpt.runs.folder import Run, hashes
 from minigpt.runs.records import RunRecord, read_record
-from minigpt.settings import ModelSettings, Settings, SourceSettings, part
-from minigpt.support.errors import UserError
+from minigpt.settings import ModelSettings, Settings, SourceSettings
+from minigpt.support.errors import UserError, errors_in
 from minigpt.sweep.identity import PATHS, find_folder, identity, local_contents, run_name
 from minigpt.sweep.jobs import Job, read_receipt
 from minigpt.sweep.spec import Group, Request, Stage, Sweep
@@ -89,9 +89,9 @@ class Plan:
         for run in [*self.runs.values(), *self.models] if evaluates else []:
             options = EvaluateOptions(scalings=(run.settings.rope_scaling,))
             if run in self.models and not run.saved:
-                options = replace(options, data=self._shared_text())
+                options = options.replace(data=self._shared_text())
                 if run.settings.context < LONG_CONTEXT:  # 16× would take hours
-                    options = replace(options, lengths=PROBED_LENGTHS)
+                    options = options.replace(lengths=PROBED_LENGTHS)
             self._add_measurements("evaluate", Request({}, options), [run])
 
     def _shared_text(self) -> str | None:
@@ -114,7 +114,7 @@ class Plan:
         key = digest(
             found.mark,
             identity(
-                Settings(**self.defaults.settings | part(found.settings, ModelSettings)), {}, self.defaults
+                Settings(**self.defaults.settings | found.settings.part(ModelSettings)), {}, self.defaults
             ),
             found.run and found.run.record.id,
         )
@@ -123,7 +123,7 @@ class Plan:
         s = (
             found.run.settings
             if found.run
-            else Settings(**asdict(found.settings), vocab_size=found.vocab_size)
+            else Settings(**found.settings.model_dump(), vocab_size=found.vocab_size)
         )
         return PlannedRun(job, s, found.run)
 
@@ -160,7 +160,9 @@ class Plan:
         for planned, cell in itertools.product(parents, _cells(stage)):
             job, s = planned.job, planned.settings
             mark = {"id": planned.saved.record.id if planned.saved else "not yet trained"}
-            parent = Parent(s, Run(job.folder, RunRecord.model_construct(settings=asdict(s))), mark, job.name)
+            parent = Parent(
+                s, Run(job.folder, RunRecord.model_construct(settings=s.model_dump())), mark, job.name
+            )
             runs.append(self._add_run(cell | {"init_from": str(job.folder), "seed": s.seed}, parent))
         self._follow_up(stage, runs)
 
@@ -184,12 +186,12 @@ class Plan:
 
         merged = s
         if merges and not parent:
-            merged = replace(s, **{name: self.defaults.settings[name] for name in ignored_settings(s.pos)})
+            merged = s.replace(**{name: self.defaults.settings[name] for name in ignored_settings(s.pos)})
         forms = [s, merged]
         if self._former_selectors:
             forms += migrations.former_forms(given, shape, settled)
-        self.asked.append(asdict(asked := s))
-        s, contents = self._as_stored(forms, origin) or (merged, self._local_contents(asdict(s)))
+        self.asked.append((asked := s).model_dump())
+        s, contents = self._as_stored(forms, origin) or (merged, self._local_contents(s.model_dump()))
         name = run_name(s, contents, origin, self.defaults)
         if name not in self.runs:
             folder, saved = find_folder(
@@ -197,7 +199,7 @@ class Plan:
             )
             place = f"runs/{folder.name}"
             implied = ("out", "device", *(("tokenizer", "vocab_size") if parent else ()))
-            arguments = {key: value for key, value in asdict(s).items() if key not in implied}
+            arguments = {key: value for key, value in s.model_dump().items() if key not in implied}
             job = self._add_job(folder.name, "train", place, place, arguments, parent.job if parent else None)
             self.runs[name] = PlannedRun(job, s, saved)
         return replace(self.runs[name], asked=asked)
@@ -207,7 +209,7 @@ class Plan:
     ) -> tuple[Settings, dict[str, str]] | None:
         """Of several forms of one run, the one that the sweep has already, with the hashes of its files."""
         for s, selector in itertools.product(forms, [select, *self._former_selectors]):
-            contents = self._local_contents(asdict(s), selector)
+            contents = self._local_contents(s.model_dump(), selector)
             if Run.exists(self.folder / "runs" / run_name(s, contents, origin, self.defaults)):
                 return s, contents
         return None
@@ -245,7 +247,7 @@ class Plan:
 
     def _local_contents(self, given: dict[str, Any], selector: Selector = select) -> dict[str, str]:
         """Each text is read once, however many runs share it."""
-        names = (*PATHS, "pairs", "split", *asdict(SourceSettings()))
+        names = (*PATHS, "pairs", "split", *SourceSettings().model_dump())
         key = json.dumps([id(selector), *(given.get(name) for name in names)])
         if key not in self._contents:
             self._contents[key] = local_contents(given, selector)
@@ -295,13 +297,13 @@ def _arguments(options: MeasureOptions, run: Settings) -> dict[str, Any]:
     if isinstance(options, ProbeOptions):
         spelt["pairs"] = options.pairs and str(Path(options.pairs).expanduser().absolute())
         spelt["distances"] = plan_distances(options.distances, options.train_length or run.context)
-    given = {f.name: value for f in fields(options) if (value := getattr(options, f.name)) != f.default}
+    given = options.model_dump(exclude_defaults=True)
     return {name: spelt.get(name, value) for name, value in given.items()}
 
 
 def _for_each(key: str, tables: Sequence[Item], add: Callable[[Item], None]) -> None:
     for number, table in enumerate(tables, start=1):
-        with blaming(f"{key} {number}"):
+        with errors_in(f"{key} {number}"):
             add(table)
 
 

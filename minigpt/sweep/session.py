@@ -5,22 +5,29 @@ import os
 import shlex
 from collections.abc import Sequence
 from contextlib import nullcontext
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from minigpt.options import SweepOptions, takes
 from minigpt.positions.own_code import run_scheme_file
-from minigpt.presets import blaming, find_toml, read_toml
+from minigpt.presets import find_toml, read_toml
 from minigpt.report.document import Element, Picture, as_text
 from minigpt.report.writing import FILES, write_report
-from minigpt.settings import flag
 from minigpt.study.effects import require_baseline
-from minigpt.support.errors import Incomplete, UserError, held_warnings, note, readers_may_leave, warn
+from minigpt.support.errors import (
+    Incomplete,
+    UserError,
+    errors_in,
+    held_warnings,
+    note,
+    surviving_closed_pipes,
+    warn,
+)
 from minigpt.support.files import PathLike, shipped, write_json
 from minigpt.support.lock import require_free, sole_writer
 from minigpt.support.pages import Displayed
 from minigpt.support.tables import listing
+from minigpt.support.validation import flag
 from minigpt.sweep.estimate import describe_preview, preview, work_of
 from minigpt.sweep.identity import PATHS, missing_source
 from minigpt.sweep.jobs import INDEX, SweepState, finished_work
@@ -51,7 +58,7 @@ class Outcome(Displayed):
 
 
 @takes(SweepOptions)
-@readers_may_leave()
+@surviving_closed_pipes()
 def sweep(file_or_name: PathLike | dict[str, Any] | None = None, *, options: SweepOptions) -> Outcome:
     """Do what is left of a sweep, given as a file, a shipped one's name, a dict, or by `grid` alone."""
     scheme_file, dry_run, device = options.scheme_file, options.dry_run, options.device
@@ -75,7 +82,7 @@ def sweep(file_or_name: PathLike | dict[str, Any] | None = None, *, options: Swe
 
     folder, code = shown.resolve(), Path(scheme_file).expanduser().resolve() if scheme_file else None
     tracking = {name: value for name, value in vars(options).items() if name.startswith("wandb") and value}
-    with blaming(path or "the sweep"), held_warnings() as warnings:  # each once, however many runs give it
+    with errors_in(path or "the sweep"), held_warnings() as warnings:  # each once, however many runs give it
         plan = Plan(
             spec, folder, code, tracking, evaluates=not spec.evaluate and bool(spec.models or not path)
         )
@@ -150,6 +157,6 @@ def _follow_moves(plan: Plan) -> None:
     """A run finds its text and its parent by their paths, which change when they or the sweep are moved."""
     for run in plan.runs.values():
         if run.saved:
-            moved = replace(run.saved.settings, **{name: getattr(run.settings, name) for name in PATHS})
+            moved = run.saved.settings.replace(**{name: getattr(run.settings, name) for name in PATHS})
             if moved != run.saved.settings:
                 run.saved.with_settings(moved)

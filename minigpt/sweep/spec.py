@@ -1,7 +1,6 @@
 """The sweep file, as typed tables. docs/sweeps.md describes it."""
 
 import os
-from dataclasses import asdict, fields
 from functools import partial
 from typing import Annotated, Any, NamedTuple
 
@@ -17,9 +16,9 @@ from pydantic import (
 )
 
 from minigpt.options import EvaluateOptions, MeasureOptions, ProbeOptions, SweepOptions
-from minigpt.presets import assigned, split_list, typed
-from minigpt.settings import EXECUTION
+from minigpt.settings import EXECUTION, Settings
 from minigpt.support.errors import UserError, unknown
+from minigpt.support.validation import assigned, split_list
 
 FLAGS = {"config": "preset", "seeds": "seeds", "models": "models"}
 NOT_IN_A_FILE = {
@@ -46,7 +45,7 @@ def _choices(table: dict[str, Any]) -> dict[str, list[Any]]:
             raise UserError(f"{key} is an empty list. Add a value, or leave it out.")
         if (name := key.lower().replace("-", "_")) in choices:
             raise UserError(f"{name} is set twice. Keep one.")
-        choices[name] = [typed({key: value})[name] for value in _listed(values)]
+        choices[name] = [Settings.typed({key: value})[name] for value in _listed(values)]
     return choices
 
 
@@ -60,7 +59,7 @@ def _settings(table: dict[str, Any]) -> dict[str, Any]:
     _refuse_reserved(table)
     if varied := [key for key, value in table.items() if isinstance(value, list)]:
         raise UserError(f"{varied[0]} is a list. Give one value, or move it to the grid.")
-    return typed(table)
+    return Settings.typed(table)
 
 
 def _grid(table: dict[str, Any]) -> dict[str, list[Any]]:
@@ -110,15 +109,14 @@ class Request(NamedTuple):
 def _request(kind: type[MeasureOptions], table: Any) -> Request:
     keys = [
         "where",
-        *(field.name for field in fields(kind) if field.name not in ("out", "device", "dry_run")),
+        *(name for name in kind.model_fields if name not in ("out", "device", "dry_run")),
     ]
     given = _known(table, keys)
     if not isinstance(where := given.pop("where", {}), dict):
         raise UserError(f"where must be a table, not {where!r}.")
-    for name in given.keys() & {field.name for field in fields(kind) if field.default == ()}:
-        given[name] = [str(v) if name in ("lengths", "distances") else v for v in _listed(given[name])]
-    protocol = {"protocol": given.pop("protocol")} if "protocol" in given else {}  # checked with a hint
-    return Request(_choices(where), kind(**typed(given, kind), **protocol))
+    if [] in given.values():
+        raise UserError("the list is empty. Add a value, or leave the key out.")
+    return Request(_choices(where), kind(**given))
 
 
 class Stage(Schema):
@@ -198,7 +196,7 @@ def as_toml(value: Any) -> Any:
 
 def read_sweep(tables: dict[str, Any], flags: SweepOptions, path: object) -> Sweep:
     """The flags are laid over the file's tables. `path` is named in errors."""
-    tables, given = as_toml(tables), as_toml(asdict(flags))
+    tables, given = as_toml(tables), as_toml(flags.model_dump())
     tables |= {key: given[flag] for flag, key in FLAGS.items() if given.get(flag)}
     grid = {
         k: split_list(v) if isinstance(v, str) else v for k, v in assigned(given["grid"], "--grid").items()

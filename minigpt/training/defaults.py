@@ -5,7 +5,6 @@ A sweep keeps a copy, so that an upgrade changes none of its runs.
 
 import math
 from collections.abc import Callable
-from dataclasses import replace
 from typing import Any
 
 from pydantic import BaseModel
@@ -15,9 +14,10 @@ from minigpt.data.sources import is_named_corpus
 from minigpt.data.tasks import TASKS, find_task
 from minigpt.data.vocabularies import SMALLEST_BPE
 from minigpt.presets import shipped_presets
-from minigpt.settings import DataSettings, Settings, default_settings, flag, part
+from minigpt.settings import DataSettings, Settings, default_settings
 from minigpt.support.errors import warn
 from minigpt.support.tables import listing
+from minigpt.support.validation import flag
 
 FEWEST_STEPS = 10
 Values = dict[str, Any]
@@ -72,7 +72,7 @@ def fitted_to_text(
 
     bytes_per_step = s.batch_size * s.context / rule.training_tokens_per_byte
     enough = max(s.steps * bytes_per_step, rule.bytes_for_the_whole_vocabulary)
-    size = size_of(DataSettings(**part(s, DataSettings)), most=math.ceil(1.1 * enough))
+    size = size_of(DataSettings(**s.part(DataSettings)), most=math.ceil(1.1 * enough))
     steps = s.copy_drill + max(FEWEST_STEPS, round(size / bytes_per_step))
     share = (size / rule.bytes_for_the_whole_vocabulary) ** rule.vocabulary_exponent
     fitted: Values = {}
@@ -83,4 +83,4 @@ def fitted_to_text(
     if fitted:
         flags = listing([f"{flag(name)} {value}" for name, value in fitted.items()])
         warn(f"{s.data} has {size / 1000:,.0f} kB of text, too little for the defaults. Using {flags}.")
-    return replace(s, **fitted)
+    return s.replace(**fitted)

@@ -4,7 +4,6 @@ import json
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import asdict
 from typing import Any
 
 from tqdm import tqdm
@@ -87,7 +86,7 @@ class WandbLogger:
 
             if wandb.run is not None:  # the caller's own, as under wandb.agent
                 self.remote, self.is_ours = wandb.run, False
-                self.remote.config.setdefaults(asdict(settings))
+                self.remote.config.setdefaults(settings.model_dump())
                 return
             self.remote = wandb.init(
                 project=settings.wandb_project,
@@ -95,7 +94,7 @@ class WandbLogger:
                 name=run.folder.name,
                 id=run.record.id,
                 resume="allow",
-                config=asdict(settings),
+                config=settings.model_dump(),
                 dir=run.folder,
                 settings=wandb.Settings(console="off", login_timeout=60),
             )

@@ -1,6 +1,6 @@
 """The settings of a run: a new one, a fine-tune, or one that is resumed."""
 
-from dataclasses import asdict, replace
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, Literal
 
@@ -12,8 +12,9 @@ from minigpt.kernels.products import has_bf16_units
 from minigpt.positions.registry import find_scheme
 from minigpt.positions.scalings import AUTO, Scaling
 from minigpt.runs.folder import Run
-from minigpt.settings import SESSION, DataSettings, ModelSettings, Settings, flag, part
+from minigpt.settings import SESSION, DataSettings, ModelSettings, Settings
 from minigpt.support.errors import UserError, warn
+from minigpt.support.validation import flag
 from minigpt.training.defaults import Defaults
 
 BF16_DIM, BF16_TOKENS = 96, 1024  # the smallest width and batch at which a CPU was seen to gain from bf16
@@ -48,7 +49,7 @@ def _without_auto(given: dict[str, Any], model: ModelSettings) -> dict[str, Any]
         return given
     if model.is_unscaled and given.get("rope_original_context"):
         original = given["rope_original_context"]
-        model = replace(model, context=original, rope_original_context=None)
+        model = model.replace(context=original, rope_original_context=None)
     return given | {"rope_scaling": str(model.resolved(AUTO, given.get("context", model.context)))}
 
 
@@ -67,7 +68,7 @@ def fine_tune_settings(
     given: dict[str, Any], parent: ModelSettings, run: Run | None, defaults: Defaults
 ) -> Settings:
     """The parent's shape, tokenizer and text, with a short and gentle recipe."""
-    given, inherited = _without_auto(given, parent), part(parent, ModelSettings)
+    given, inherited = _without_auto(given, parent), parent.part(ModelSettings)
     fixed = {k: v for k, v in inherited.items() if k not in FREE_IN_A_FINE_TUNE}
     for name in ("tokenizer", "vocab_size"):
         fixed[name] = getattr(run.settings, name) if run else "the parent's own"
@@ -75,9 +76,9 @@ def fine_tune_settings(
         raise UserError(f"a fine-tune keeps its parent's shape and tokenizer. Leave out: {changes}.")
 
     if run:
-        inherited |= part(run.settings, DataSettings) | {"optimizer": run.settings.optimizer}
+        inherited |= run.settings.part(DataSettings) | {"optimizer": run.settings.optimizer}
         if "data" in given:  # how the parent's text was read says nothing about another
-            reading = part(run.settings, DataSettings).keys() - fixed.keys()
+            reading = run.settings.part(DataSettings).keys() - fixed.keys()
             inherited |= {name: defaults.settings[name] for name in reading}
         inherited["lr"] = run.settings.lr / (1 if run.settings.init_from else defaults.fine_tune_slowdown)
     else:
@@ -113,13 +114,15 @@ def resumed_settings(given: dict[str, Any], run: Run) -> Settings:
     if given.get("rope_scaling") == AUTO:  # which leaves a model as it was trained
         given = given | {"rope_scaling": run.settings.rope_scaling}
     movable = {"data", "val_data"}  # compared by content, once they are read
-    saved = {name: value for name, value in asdict(run.settings).items() if name not in SESSION | movable}
+    saved = {
+        name: value for name, value in run.settings.model_dump().items() if name not in SESSION | movable
+    }
     if changes := _differences(saved, given):
         raise UserError(
             f"{run.folder} was started with other settings: {changes}. Leave them out to resume it. "
             f"Or start a new run, with --init-from {run.folder} if it should keep these weights."
         )
-    return replace(run.settings, **given)
+    return run.settings.replace(**given)
 
 
 def settled_precision(s: Settings, device: torch.device) -> Literal["fp32", "bf16"]:

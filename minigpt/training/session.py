@@ -8,12 +8,12 @@ from typing import Any
 
 import torch
 
-from minigpt.presets import read_config, typed
+from minigpt.presets import read_config
 from minigpt.runs.checkpoints import save_weights
 from minigpt.runs.folder import Run, resume_flags
-from minigpt.settings import SESSION
+from minigpt.settings import SESSION, Settings
 from minigpt.support.devices import reuse_freed_memory
-from minigpt.support.errors import UserError, note, readers_may_leave
+from minigpt.support.errors import UserError, note, surviving_closed_pipes
 from minigpt.support.files import write_json
 from minigpt.training.distributed import ProcessGroup, process_group
 from minigpt.training.loop import require_finite, run_steps, validation_metrics
@@ -22,10 +22,10 @@ from minigpt.training.resolve import spelt_out
 from minigpt.training.start import Start, broadcast_start, new_run, resumed_run
 
 
-@readers_may_leave()
+@surviving_closed_pipes()
 def train(config: str | os.PathLike[str] | None = None, *, resume: bool = False, **settings: Any) -> Run:
     """Train a model. `config` is a preset or a TOML file, and keywords such as `pos="rope"` override it."""
-    flags = typed(settings)
+    flags = Settings.typed(settings)
     given = spelt_out(read_config(config, flags.get("pos")) | flags, keeps_auto=True)
     if resume and not given.get("out"):
         raise UserError("--resume needs the run's folder. Add --out FOLDER.")

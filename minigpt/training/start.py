@@ -3,7 +3,7 @@
 import platform
 import uuid
 from contextlib import ExitStack
-from dataclasses import asdict, dataclass, replace
+from dataclasses import dataclass, replace
 from importlib import metadata
 from pathlib import Path
 from typing import Any
@@ -21,10 +21,11 @@ from minigpt.positions.registry import find_scheme, ignored_settings
 from minigpt.positions.scheme import overrides
 from minigpt.runs.checkpoints import Checkpoint, checksum, is_whole, latest_checkpoint, new_model
 from minigpt.runs.folder import Run, fresh_folder, hashes
-from minigpt.settings import Settings, flag
+from minigpt.settings import Settings
 from minigpt.support.errors import UserError, note, warn
 from minigpt.support.files import PARTIAL
 from minigpt.support.lock import holds, require_free, sole_writer
+from minigpt.support.validation import flag
 from minigpt.training.defaults import fitted_to_text, todays_defaults
 from minigpt.training.distributed import ProcessGroup
 from minigpt.training.memory import refuse_if_too_big
@@ -77,14 +78,14 @@ def new_run(given: dict[str, Any], group: ProcessGroup, held: ExitStack) -> Star
     folder = Path(s.out) if s.out else fresh_folder(s.pos)
     _lock(folder, held)
     _refuse_if_taken(folder)  # again, now that no other process can be writing
-    s = replace(s, out=str(folder))
+    s = s.replace(out=str(folder))
     facts = {"id": uuid.uuid4().hex[:12], "vocab_size": vocab_size, "parent": lineage}
     precision = settled_precision(s, group.device)
     facts |= {"hashes": hashes(corpus), "versions": _versions(), "began_in": precision}
     sketches = distinct_sketches([corpus.sketch, *inherited.sketches])
     facts |= {"code_hash": _code_hash(s), "trained_on": [sketch.fingerprint for sketch in sketches]}
     run = Run.create(folder, s, corpus.tokenizer, facts).keep_text(corpus, sketches)
-    return Start(replace(s, precision=precision), corpus, model, run)
+    return Start(s.replace(precision=precision), corpus, model, run)
 
 
 def resumed_run(given: dict[str, Any], run: Run, group: ProcessGroup, held: ExitStack) -> Start:
@@ -113,7 +114,7 @@ def resumed_run(given: dict[str, Any], run: Run, group: ProcessGroup, held: Exit
             s,
             corpus,
             model,
-            run.with_settings(replace(run.settings, data=s.data, val_data=s.val_data)),
+            run.with_settings(run.settings.replace(data=s.data, val_data=s.val_data)),
             whole=True,
         )
     checkpoint = latest_checkpoint(run.folder)
@@ -128,7 +129,7 @@ def resumed_run(given: dict[str, Any], run: Run, group: ProcessGroup, held: Exit
     precision = settled_precision(s, group.device)
     if s.precision == "auto" and group.device.type == "cpu" and run.record.began_in != "bf16":
         precision = "fp32"  # so that it resumes exactly
-    return Start(replace(s, precision=precision), corpus, model, run, checkpoint)
+    return Start(s.replace(precision=precision), corpus, model, run, checkpoint)
 
 
 def broadcast_start(start: Start | None, group: ProcessGroup) -> Start:
@@ -136,7 +137,8 @@ def broadcast_start(start: Start | None, group: ProcessGroup) -> Start:
     if start and group.size == 1:
         return start
     settings, record, tokenizer, whole = group.broadcast(
-        start and (asdict(start.settings), start.run.record, start.corpus.tokenizer.to_json(), start.whole)
+        start
+        and (start.settings.model_dump(), start.run.record, start.corpus.tokenizer.to_json(), start.whole)
     )
     if start:
         return start
@@ -203,7 +205,7 @@ def _warn_of_idle_pattern(model: Transformer) -> None:
     for name in ("global_every", "nope_every"):
         if (getattr(s, name) or 0) > s.layers:
             warn(f"{flag(name)} {getattr(s, name)} changes nothing in a model of {s.layers} layers.")
-    idle = [name for name in sorted(ignored_settings(s.pos)) if getattr(s, name) != getattr(Settings, name)]
+    idle = [name for name in sorted(ignored_settings(s.pos)) if getattr(s, name) != getattr(Settings(), name)]
     for name in idle:
         warn(f"{flag(name)} changes nothing, since {s.pos} positions do not use it.")
     if (
@@ -216,6 +218,7 @@ def _warn_of_idle_pattern(model: Transformer) -> None:
 
 def _refuse_early(s: Settings, vocab_size: int, group: ProcessGroup) -> None:
     find_scheme(s.pos)
+    s.check_positions()
     if s.batch_size < group.size:
         raise UserError(
             f"--batch-size {s.batch_size} counts all {group.size} processes' sequences. Raise it."

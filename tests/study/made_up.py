@@ -2,7 +2,6 @@
 
 import math
 import uuid
-from dataclasses import asdict
 
 from minigpt.settings import Settings
 from minigpt.study.arms import arms_of
@@ -13,7 +12,7 @@ HEAD = {"data": "text", "data_hash": "v" * 8, "tokenizer_hash": "t" * 8}
 
 
 def run(seed=0, *measurements, loss=4.0, accuracy=None, parent=None, tokenizer="t" * 8, **settings):
-    s = asdict(Settings()) | settings | {"seed": seed}
+    s = Settings().model_dump() | settings | {"seed": seed}
     summary = {"val_loss": loss, "val_bpb": loss / 3, "parameters": 1000}
     summary |= {} if accuracy is None else {"val_accuracy": accuracy}
     return {

@@ -1,8 +1,8 @@
 """What a sweep file means, and which files are refused. Nothing is trained here."""
 
 import shutil
-from dataclasses import make_dataclass
 
+import pydantic
 import pytest
 from support import ROOT
 
@@ -86,7 +86,7 @@ def test_a_study_becomes_runs_and_their_measurements(plan):
 def test_groups_alone_make_no_run_at_the_top_and_a_task_gets_its_defaults(plan):
     [run] = plan('seeds = [3]\n[[group]]\nsettings = { data = "task:copy" }').runs.values()
     assert run.job.name.startswith("rope-copy-") and run.settings.seed == 3
-    assert run.settings.context < Settings.context
+    assert run.settings.context < Settings().context
 
 
 def test_a_name_outlasts_added_axes_seeds_and_session_settings(plan):
@@ -99,7 +99,7 @@ def test_a_name_outlasts_added_axes_seeds_and_session_settings(plan):
 def test_a_name_outlasts_a_new_setting():
     defaults = todays_defaults()
     before = identity.run_name(Settings(steps=7), {}, {}, defaults)
-    later = make_dataclass("Later", [("novelty", int, 8)], bases=(Settings,), frozen=True)
+    later = pydantic.create_model("Later", __base__=Settings, novelty=(int, 8))
     defaults.settings["novelty"] = 8
     assert identity.run_name(later(steps=7), {}, {}, defaults) == before
     assert identity.run_name(later(steps=7, novelty=4), {}, {}, defaults) != before
@@ -123,7 +123,7 @@ def test_a_probe_is_made_again_once_its_pairs_are_edited(plan, tmp_path):
 def test_auto_is_measured_again_once_it_means_another_scaling(plan, monkeypatch):
     text = "[[evaluate]]\nscalings = ['auto']\n[[evaluate]]\nscalings = ['yarn']"
     today = plan(text).jobs.keys()
-    monkeypatch.setattr("minigpt.positions.scalings.BEST_UNTUNED", "rerope")
+    monkeypatch.setattr("minigpt.settings.BEST_UNTUNED", "rerope")
     [changed] = [job for name, job in plan(text).jobs.items() if name not in today]
     assert changed.arguments["scalings"] == ["auto"]
 
@@ -153,7 +153,7 @@ def test_every_shipped_sweep_has_a_plan(plan, path, rope_run):
         ("[settings]\nout = 'here'", "--out"),
         ("[settings]\nlayer = 2", "settings: unknown setting 'layer'"),
         ("[settings]\nlayers = [1, 2]", "move it to the grid"),
-        ("[grid]\nlayers = [1, 'two']", "grid: layers .* integer"),
+        ("[grid]\nlayers = [1, 'two']", "grid: --layers .* integer"),
         ("[grid]\nlayers = []", "layers is an empty list"),
         ("[grid]\nsave_every = [1, 2]", "does not change what a run learns"),
         ("settings.dim = 8\ngrid.dim = [16]", "both settings and grid"),

@@ -1,0 +1,110 @@
+"""From the words of a command line to a command's pydantic model, and from that model to `--help`.
+
+argparse writes the help and places the positional arguments. The flags are read here, since argparse refuses
+forms that people and wandb agents type, such as `--qk_norm=False`.
+"""
+
+import argparse
+import re
+from typing import Any, Literal, NamedTuple, NoReturn, TypeVar, get_args, get_origin
+
+from pydantic.fields import FieldInfo
+
+from minigpt.support.errors import UserError, errors_in, unknown
+from minigpt.support.validation import Checked, flag, split_list
+
+Flags = TypeVar("Flags", bound=Checked)
+UNSPLIT = ("text", "grid", "baseline", "models")  # lists whose items may hold commas
+
+
+class Positional(NamedTuple):
+    """Marks a field that is given without a flag."""
+
+    name: str
+    nargs: str | None = None
+
+
+class Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        raise UserError(f"{message}. See {self.prog} --help.")
+
+
+def parse(model: type[Flags], words: list[str], program: str) -> Flags:
+    """The model, filled from the words. `--help` prints the help and exits."""
+    parser = Parser(program, usage="%(prog)s", description=model.__doc__, argument_default=argparse.SUPPRESS)
+    flags = {}
+    for name, field in model.model_fields.items():
+        match field.metadata:
+            case [Positional(shown, nargs)]:
+                parser.add_argument(name, nargs=nargs, metavar=shown, help=field.description)
+                parser.usage = f"{parser.usage} {shown}"
+            case _:
+                parser.add_argument(flag(name), **_help_for(field))
+                flags[flag(name)] = name
+    parser.usage = f"{parser.usage} [FLAGS]"
+
+    given: dict[str, Any] = {}
+    positionals = []
+    words = list(words)
+    while words and words[0] != "--":
+        word = words.pop(0)
+        if not _is_flag(word) or word in ("-h", "--help"):
+            positionals.append(word)
+            continue
+        head, *attached = word.split("=", 1)
+        head = head.lower().replace("_", "-")
+        if head.startswith("--no-") and not attached:
+            head, attached = head.replace("no-", "", 1), ["false"]
+        if head not in flags:
+            raise unknown("flag", word.partition("=")[0], flags)
+        name = flags[head]
+        kind = model.model_fields[name].annotation
+        values = attached or _take_values(head, kind, words)
+        if get_origin(kind) is tuple:
+            given[name] = given.get(name, []) + _list_items(name, values)
+        else:
+            [given[name]] = values
+    return model(**given, **vars(parser.parse_args(positionals + words)))
+
+
+def _is_flag(word: str) -> bool:
+    """A negative number is not a flag, and neither is a sentence that starts with a hyphen."""
+    return bool(re.fullmatch(r"(?s)--?[A-Za-z][\w-]*(=.*)?|--", word))
+
+
+def _take_values(head: str, kind: Any, words: list[str]) -> list[str]:
+    """Remove from the front of `words` those that belong to the flag before them."""
+    if kind is bool:
+        if words and words[0].lower() in ("true", "false"):
+            return [words.pop(0)]
+        return ["true"]
+    values = []
+    while words and not _is_flag(words[0]):
+        values.append(words.pop(0))
+        if get_origin(kind) is not tuple:
+            break
+    if not values and get_origin(kind) is not tuple:
+        raise UserError(f"{head} needs a value. If that starts with a hyphen, write {head}=VALUE.")
+    return values
+
+
+def _list_items(name: str, values: list[str]) -> list[str]:
+    """A list takes spaces or commas. A wandb agent writes it as Python does: ['a', 'b']."""
+    if name in UNSPLIT:
+        return values
+    with errors_in(flag(name)):
+        return [item for value in values for item in split_list(value.strip("[]").replace("'", ""))]
+
+
+def _help_for(field: FieldInfo) -> dict[str, Any]:
+    """The arguments of `add_argument` that describe a flag."""
+    text = field.description
+    if field.default not in (None, (), ""):
+        text = f"{text} (default: {field.default})"
+    if field.annotation is bool:
+        return {"help": text, "action": argparse.BooleanOptionalAction}
+    if get_origin(field.annotation) is Literal:
+        return {"help": text, "choices": get_args(field.annotation)}
+    if get_origin(field.annotation) is tuple:
+        return {"help": text, "nargs": "+", "metavar": "X"}
+    return {"help": text, "metavar": "X"}
