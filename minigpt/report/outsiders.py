@@ -3,23 +3,12 @@
 from functools import partial
 
 from minigpt.measure.evaluation import comparison
+from minigpt.probe_registry import PROBES
 from minigpt.report import plots
 from minigpt.report.document import Element, Paragraph, Picture, Section, Table
 from minigpt.study.arms import Arm
 from minigpt.study.records import Record
 from minigpt.support.tables import pivot
-
-# For each probe: what its table shows, the metric and its format, and the key of its columns.
-PROBES = {
-    "order": ("Rise of the last token's loss, by the span that is shuffled", "loss_change", ".2f", "span"),
-    "pairs": ("Sentences that beat themselves with two words swapped", "accuracy", ".1%", "distance"),
-    "position": ("Error of a linear probe for position, in tokens", "error", ".1f", "layer"),
-    "bands": ("Loss, by the RoPE pairs that are stopped", "loss", ".3f", "off"),
-    "attention": ("Attention on keys a training length or more away", "share_beyond", ".1%", "length"),
-    "recall": ("Gain on a planted passage, in nats per token", "gain", ".2f", "distance"),
-    "passkey": ("Pass keys recited", "accuracy", ".0%", "depth"),
-    "decoding": ("Time of a cached step relative to that without positions", "slowdown", ".2f", "length"),
-}
 
 
 def side_by_side(models: list[Record], arms: list[Arm]) -> Section:
@@ -81,10 +70,11 @@ def _compared(named: list[tuple[str, Record]]) -> list[Element]:
 
 
 def _probed(name: str, found: Record, probe: str) -> Table:
-    title, metric, form, across = PROBES[probe]
-    by_length = probe in ("recall", "passkey")
+    entry = PROBES[probe]
+    by_length = entry.by_length and entry.item
     rows = [
         row | {"label": row.get("label", name) + (f" at {row['length']:,}" if by_length else "")}
         for row in found["probes"][probe]["rows"]
     ]
-    return Table(f"{name}: {title}. Measured on {found['data']}.", *pivot(rows, metric, form, across))
+    cells = pivot(rows, entry.headline, entry.form, entry.item or "length")
+    return Table(f"{name}: {entry.title}. Measured on {found['data']}.", *cells)

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 from minigpt.measure.plan import label
 from minigpt.positions.registry import takes_scalings
+from minigpt.probe_registry import PROBES
 from minigpt.study.records import Record
 
 # For each source: the key that tells its rows apart, and the metrics that are kept.
@@ -15,18 +16,10 @@ METRICS: dict[str, tuple[str | None, tuple[str, ...]]] = {
     "evaluate": (None, ("loss", "bpb", "accuracy", "scored")),
     "far-targets": (None, ("far_loss", "rest_loss")),
     "by-position": ("position", ("loss",)),
-    "order": ("span", ("output_change", "loss_change")),
     "controls": ("name", ("change",)),
-    "pairs": ("distance", ("accuracy", "margin")),
-    "position": ("layer", ("error",)),
-    "bands": ("off", ("loss", "local_order", "local_margin", "far_recall", "accuracy")),
-    "attention": (None, ("entropy", "share_beyond")),
-    "recall": ("distance", ("gain", "planted_loss")),
     "copying": (None, ("best_gain_inside",)),
-    "passkey": ("depth", ("accuracy",)),
-    "decoding": (None, ("slowdown",)),
+    **{name: (probe.item, probe.metrics) for name, probe in PROBES.items()},
 }
-BY_LENGTH = ("attention", "recall", "passkey", "decoding")  # their windows end where the longest has room
 
 
 class Basis(NamedTuple):
@@ -137,12 +130,13 @@ def _evaluated(found: Record, basis: Basis) -> Rows:
 def _probed(found: Record, basis: Basis) -> Rows:
     basis = basis._replace(targets=f"{basis.targets}; {found['samples']} samples")
     for name, findings in found["probes"].items():
+        if name not in PROBES:  # a later release may have more probes
+            continue
         windows = f" of {found['training_length']:,} tokens"
-        if name in BY_LENGTH:
+        if PROBES[name].by_length:  # its windows end where the longest has room
             windows = f", longest length {max(found['lengths']):,}"
         if name == "pairs" and found["pairs"]:
             windows += f"; pairs {found['pairs_hash'][:8]} from {found['pairs']}"
-        if name in METRICS:  # a later release may have more probes
-            yield name, basis._replace(targets=basis.targets + windows), findings["rows"]
+        yield name, basis._replace(targets=basis.targets + windows), findings["rows"]
         yield "controls", basis, findings.get("controls", [])
         yield "copying", basis, [findings]

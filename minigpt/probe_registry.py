@@ -1,0 +1,80 @@
+"""The list of probes. To add one, write measure/probes/NAME.py and give it an entry here.
+
+The list stands apart from the probes' code so that flags, sweeps and reports can read it without torch.
+"""
+
+from typing import NamedTuple
+
+
+class Probe(NamedTuple):
+    """What the rest of minigpt knows of a probe."""
+
+    title: str  # of its table in a report
+    headline: str  # the metric in that table
+    form: str  # the format of that metric
+    metrics: tuple[str, ...]  # all that `minigpt.results` keeps
+    item: str | None = None  # the key that tells its rows apart, besides the scaling and the length
+    by_length: bool = False  # it runs at each of --lengths, and not at the training length alone
+    needs_our_layers: bool = False  # it looks inside a `Transformer`
+    by_default: bool = True
+
+
+PROBES = {
+    "order": Probe(
+        "Rise of the last token's loss, by the span that is shuffled",
+        "loss_change",
+        ".2f",
+        ("output_change", "loss_change"),
+        "span",
+    ),
+    "pairs": Probe(
+        "Sentences that beat themselves with two words swapped",
+        "accuracy",
+        ".1%",
+        ("accuracy", "margin"),
+        "distance",
+    ),
+    "position": Probe(
+        "Error of a linear probe for position, in tokens",
+        "error",
+        ".1f",
+        ("error",),
+        "layer",
+        needs_our_layers=True,
+    ),
+    "bands": Probe(
+        "Loss, by the RoPE pairs that are stopped",
+        "loss",
+        ".3f",
+        ("loss", "local_order", "local_margin", "far_recall", "accuracy"),
+        "off",
+        needs_our_layers=True,
+    ),
+    "attention": Probe(
+        "Attention on keys a training length or more away",
+        "share_beyond",
+        ".1%",
+        ("entropy", "share_beyond"),
+        by_length=True,
+        needs_our_layers=True,
+    ),
+    "recall": Probe(
+        "Gain on a planted passage, in nats per token",
+        "gain",
+        ".2f",
+        ("gain", "planted_loss"),
+        "distance",
+        by_length=True,
+    ),
+    "passkey": Probe("Pass keys recited", "accuracy", ".0%", ("accuracy",), "depth", by_length=True),
+    "decoding": Probe(
+        "Time of a cached step relative to that without positions",
+        "slowdown",
+        ".2f",
+        ("slowdown",),
+        by_length=True,
+        needs_our_layers=True,
+        by_default=False,  # it is a timing, and needs an idle machine
+    ),
+}
+DEFAULT_PROBES = tuple(name for name, probe in PROBES.items() if probe.by_default)
