@@ -12,19 +12,22 @@ from minigpt.kernels.build import cpu_features
 
 
 class Products:
-    in_bf16 = False  # on a CPU
+    """How a CPU multiplies matrices at present. `precision` sets it."""
+
+    in_bf16 = False
 
 
 @functools.cache
 def has_bf16_units() -> bool:
-    """Zen 4 and later, Xeons from Cooper Lake on, and Graviton 3. Known on Linux alone."""
+    """Zen 4 and later have them, Xeons from Cooper Lake on, and Graviton 3. Only Linux tells us."""
     return bool(re.search(r"\b(avx512_|amx_)?bf16\b", cpu_features()))
 
 
 @contextmanager
 def precision(device: torch.device, bf16: bool) -> Iterator[None]:
     """A GPU takes autocast. On a CPU that would drop the kernels, so there the products alone are cast."""
-    before, Products.in_bf16 = Products.in_bf16, bf16 and device.type == "cpu"
+    before = Products.in_bf16
+    Products.in_bf16 = bf16 and device.type == "cpu"
     try:
         if bf16 and device.type != "cpu":
             with torch.autocast(device.type, torch.bfloat16):
@@ -36,15 +39,19 @@ def precision(device: torch.device, bf16: bool) -> Iterator[None]:
 
 
 def operand(x: Tensor) -> Tensor:
-    """x in the precision of the products. One that is used in several is then cast only once."""
+    """Return x in the precision of the products. One that is used in several is then cast only once."""
     if torch.is_autocast_enabled(x.device.type):
         return x.to(torch.get_autocast_dtype(x.device.type))
-    return x.bfloat16() if Products.in_bf16 else x
+    if Products.in_bf16:
+        return x.bfloat16()
+    return x
 
 
 def product(a: Tensor, b: Tensor) -> Tensor:
-    """a @ b. Without bf16 units torch is very slow, so the same values are then multiplied in fp32."""
+    """Return a @ b. Without bf16 units torch is very slow, so the same values are then multiplied in fp32."""
     if not Products.in_bf16:
         return a @ b
     a, b = a.bfloat16(), b.bfloat16()
-    return a @ b if has_bf16_units() else (a.float() @ b.float()).bfloat16()
+    if has_bf16_units():
+        return a @ b
+    return (a.float() @ b.float()).bfloat16()

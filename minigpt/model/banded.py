@@ -1,12 +1,16 @@
 """Attention with biases, windows or several bands, in memory that grows linearly with the length.
 
+A `Band` is a range of distances at which keys have one rotation and one bias, and all the bands of a layer
+share one softmax. `plan_bands` makes each layer's `Banded` plan. That turns q, k and v into `Operands`, and
+`banded_attention` works through those a block of queries at a time. `_weights` is the definition.
+
 Tensors are [batch, tokens, heads, head_dim]. With a cache, the queries are the last of the keys' tokens.
 """
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import partial
+from functools import partial, reduce
 from typing import NamedTuple
 
 import torch
@@ -21,7 +25,7 @@ from minigpt.positions.checks import require_shape
 from minigpt.positions.layers import bands_by_layer
 from minigpt.positions.layout import Layout
 from minigpt.positions.rope import Rotation
-from minigpt.positions.scheme import Band, Keep, Scheme, Scores, overrides
+from minigpt.positions.scheme import Band, Scheme, Scores, overrides
 from minigpt.support.errors import UserError
 
 GPU_SCORES = 2**20  # in one head's block. A GPU wants few, large ones
@@ -43,28 +47,36 @@ class Banded:
     """A layer's plan, where a rotation is not all of it."""
 
     bands: list[Band]
-    content_scores: Callable[[Tensor, Tensor, Tensor, Keep], Scores] | None = None
+    content_scores: Callable[..., Scores] | None = None  # the scheme's hook, for this layer
 
     def at(self, tokens: slice) -> "Banded":
         return Banded([band.at(tokens) for band in self.bands], self.content_scores)
 
     def attend(self, x: Tensor, q: Tensor, k: Tensor, v: Tensor, cache: LayerCache | None) -> Tensor:
-        mixed = banded_attention(self.operands(x, q, k, v, cache))
-        return mixed if mixed.shape[-1] == v.shape[-1] else mixed[..., : v.shape[-1]]
+        return banded_attention(self.operands(x, q, k, v, cache))[..., : v.shape[-1]]
 
     def operands(self, x: Tensor, q: Tensor, k: Tensor, v: Tensor, cache: LayerCache | None) -> Operands:
-        keep: Keep = cache.extend if cache else lambda name, new: new
-        key_bias, score_mod, head_dim = None, None, v.shape[-1]
+        """Rotate q and k for each band, and put the new keys and values after those in the cache."""
+
+        def keep(name: str, new: Tensor) -> Tensor:
+            if cache is None:
+                return new
+            return cache.extend(name, new)
+
+        key_bias = score_mod = None
         if self.content_scores:
             scores = self.content_scores(x, q, k, lambda name, new: keep(f"scheme {name}", new))
-            q, k, key_bias, score_mod = _checked(scores, q, k, earlier=cache.start if cache else 0)
-        queries = [band.query.rotate(q) if band.query else q for band in self.bands]
-        keys = [band.key.rotate(k) if band.key else k for band in self.bands]
-        v = self.bands[0].value.rotate(v) if self.bands[0].value else v
+            q, k, key_bias, score_mod = _checked(scores, q, k, cache)
+        queries = [_rotated(q, band.query) for band in self.bands]
+        keys = [_rotated(k, band.key) for band in self.bands]
+        v = _rotated(v, self.bands[0].value)
+
+        head_dim = v.shape[-1]
         if q.shape[-1] != head_dim:  # attention wants one width, and divides the scores by its root
             width = max(q.shape[-1], head_dim)
-            v, *keys = (F.pad(t, (0, width - t.shape[-1])) for t in (v, *keys))
-            queries = [F.pad(t, (0, width - t.shape[-1])) * math.sqrt(width / head_dim) for t in queries]
+            queries = [_widened(query, width) * math.sqrt(width / head_dim) for query in queries]
+            keys = [_widened(key, width) for key in keys]
+            v = _widened(v, width)
         keys = [keep(f"k{number}", key) for number, key in enumerate(keys)]
         return Operands(queries, keys, keep("v", v), self.bands, key_bias, score_mod)
 
@@ -73,141 +85,229 @@ LayerPlan = Rotation | Banded | None
 
 
 def needs_bands(scheme: Scheme, layout: Layout) -> bool:
-    """Whether a layer does more with positions than the scheme's `rotation`."""
-    rope, hooks = layout.rope, ("bias", "bands", "layer_bands", "content_scores")
-    varied = layout.window or layout.nope_every or rope.values or str(rope.scaling) != "none"
-    return bool(varied) or any(overrides(scheme, hook) for hook in hooks)
+    """Say whether any layer does more with positions than the scheme's `rotation`."""
+    if layout.window or layout.nope_every or layout.rope.values or str(layout.rope.scaling) != "none":
+        return True
+    return any(overrides(scheme, hook) for hook in ("bias", "bands", "layer_bands", "content_scores"))
 
 
 def plan_bands(scheme: Scheme, layout: Layout, positions: Tensor, length: int) -> list[LayerPlan]:
+    """Return each layer's plan. Layers that share their bands share a plan, so a cache cuts it only once."""
     by_layer = bands_by_layer(scheme, layout, positions, length)
     if overrides(scheme, "content_scores"):
         return [Banded(bands, partial(scheme.content_scores, layer)) for layer, bands in enumerate(by_layer)]
-    plans = {id(bands): _simplest(bands) for bands in by_layer}
+    plans = {id(bands): _simplest_plan(bands) for bands in by_layer}
     return [plans[id(bands)] for bands in by_layer]
 
 
 def as_banded(plan: LayerPlan) -> Banded:
-    return plan if isinstance(plan, Banded) else Banded([Band(plan, plan)])
+    if isinstance(plan, Banded):
+        return plan
+    return Banded([Band(plan, plan)])
 
 
-def _simplest(bands: list[Band]) -> LayerPlan:
-    """Other frequencies, or a layer with no window, need nothing but the core's own attention."""
-    first, rotation = bands[0], bands[0].query
-    only_turns = first.bias is None and first.damping is None and first == Band(rotation, rotation)
-    return rotation if len(bands) == 1 and only_turns else Banded(bands)
+def _simplest_plan(bands: list[Band]) -> LayerPlan:
+    """One band that only rotates, by whatever frequencies, needs nothing but the core's own attention."""
+    first = bands[0]
+    if first.bias is None and first.damping is None and bands == [Band(first.query, first.query)]:
+        return first.query
+    return Banded(bands)
 
 
-def _checked(scores: Scores, q: Tensor, k: Tensor, earlier: int) -> Scores:
+def _rotated(x: Tensor, rotation: Rotation | None) -> Tensor:
+    if rotation is None:
+        return x
+    return rotation.rotate(x)
+
+
+def _widened(x: Tensor, width: int) -> Tensor:
+    return F.pad(x, (0, width - x.shape[-1]))
+
+
+def _checked(scores: Scores, q: Tensor, k: Tensor, cache: LayerCache | None) -> Scores:
+    """Refuse what a scheme's `content_scores` returned for this q and k, unless its shapes fit them."""
     if not isinstance(scores, Scores):
         raise UserError(
             f"the scheme's `content_scores` gave {type(scores).__name__}, where Scores is needed."
         )
-    (batch, tokens, heads, _), width = q.shape, scores.q.shape[-1]
+    batch, tokens, heads, _ = q.shape
+    width = scores.q.shape[-1]
     require_shape("content_scores", scores.q, (batch, tokens, heads, width))
     require_shape("content_scores", scores.k, (*k.shape[:3], width))
+    if cache:
+        tokens += cache.start
     if scores.key_bias is not None:
-        require_shape("content_scores", scores.key_bias, (batch, earlier + tokens, heads))
+        require_shape("content_scores", scores.key_bias, (batch, tokens, heads))
     return scores._replace(q=scores.q.to(q.dtype), k=scores.k.to(k.dtype))
 
 
 @accelerated
-def banded_attention(o: Operands) -> Tensor:
-    """A block of queries at a time, and only over the keys that it can see."""
-    count, attend = o.queries[0].shape[1], _attend_block
-    size = max(QUERY_BLOCK, GPU_SCORES // o.v.shape[1]) if o.v.is_cuda else QUERY_BLOCK
-    if count <= size:
-        return attend(o, slice(0, count))
+def banded_attention(operands: Operands) -> Tensor:
+    """Attend a block of queries at a time, and only over the keys that the block can see."""
+    size = QUERY_BLOCK
+    if operands.v.is_cuda:
+        size = max(size, GPU_SCORES // operands.v.shape[1])
+    blocks = query_blocks(operands.queries[0].shape[1], size)
+    if len(blocks) == 1:
+        return _attend_block(operands, blocks[0])
+    attend = _attend_block
     if torch.is_grad_enabled():  # the backward pass makes each block's scores again
         attend = partial(checkpoint, _attend_block, use_reentrant=False)
-    return torch.cat([attend(o, rows) for rows in query_blocks(count, size)], dim=1)
+    return torch.cat([attend(operands, rows) for rows in blocks], dim=1)
 
 
 def query_blocks(count: int, size: int = QUERY_BLOCK) -> list[slice]:
-    return [slice(at, min(count, at + size)) for at in range(0, count, size)]
+    return [slice(start, min(count, start + size)) for start in range(0, count, size)]
 
 
-def attention_weights(o: Operands, rows: slice) -> Tensor:
-    """[batch, heads, these queries, keys up to the last of them]"""
-    total = o.v.shape[1] - o.queries[0].shape[1] + rows.stop
-    with torch.autocast(o.v.device.type, enabled=False):
-        parts = [F.pad(part, (seen.start, total - seen.stop)) for seen, part in _weights(o, rows)]
-    return sum(parts[1:], parts[0])
+def attention_weights(operands: Operands, rows: slice) -> Tensor:
+    """Return the weights of these queries: [batch, heads, queries, keys up to the last of the queries]."""
+    end = _places(operands, rows).stop
+    with torch.autocast(operands.v.device.type, enabled=False):
+        views = _views(operands, rows, _at_least_fp32(operands.v))
+        padded = [
+            F.pad(weights, (view.keys.start, end - view.keys.stop))
+            for view, weights in zip(views, _weights(operands, rows, views), strict=True)
+        ]
+    return reduce(torch.add, padded)
 
 
-class Sight(NamedTuple):
-    """What a block of queries sees in one band. q, k and v are [batch, heads, tokens, head_dim]."""
+class BandView(NamedTuple):
+    """What a block of queries sees in one band. Here q, k and v are [batch, heads, tokens, head_dim]."""
 
-    seen: slice
     q: Tensor
     k: Tensor
     v: Tensor
     offset: Tensor  # [batch or 1, heads or 1, queries, keys]: each score's biases, or −∞ outside the band
+    keys: slice  # the places of k and v in the sequence
+    damping: Tensor | None  # [all queries], as in `Band`
 
 
-def _sights(o: Operands, rows: slice, dtype: torch.dtype) -> Iterator[Sight]:
-    first, total = (o.v.shape[1] - o.queries[0].shape[1] + row for row in (rows.start, rows.stop))  # places
-    for q, k, band in zip(o.queries, o.keys, o.bands, strict=True):
-        oldest = min(total, band.since if band.stop is None else max(band.since, first - band.stop + 1))
-        end = max(oldest, min(total - band.start, total if band.until is None else band.until))
-        # Each row of the offsets is the one above it, moved by a key. So all are windows on one line.
-        behind = torch.arange(total - 1 - oldest, first - end, -1, device=k.device)
-        line = (
-            k.new_zeros(1, 1) if band.bias is None else band.bias[:, behind.clamp(0, band.bias.shape[1] - 1)]
-        )
-        line = line.to(dtype).where((behind >= band.start) & (behind < (band.stop or total)), -math.inf)
-        upwards = torch.arange(total - first - 1, -1, -1, device=k.device)  # `flip` is far slower
-        offset = line.unfold(1, end - oldest, 1).index_select(1, upwards)[None]
-        if o.key_bias is not None:  # minus the query's own, in two parts, so that large ones lose nothing
-            exact = o.key_bias[:, oldest:end].mT.contiguous()[:, :, None]
-            rough, own = exact.to(dtype), o.key_bias[:, first:total].mT.contiguous()[..., None].to(dtype)
-            offset = (rough - own).add_((exact - rough).to(dtype)).add_(offset)
-        seen = slice(oldest, end)
-        q, k, v = (x.transpose(1, 2).to(dtype) for x in (q[:, rows], k[:, seen], o.v[:, seen]))
-        yield Sight(seen, q, k, v, offset)
+def _attend_block(operands: Operands, rows: slice) -> Tensor:
+    """Attend with these queries, through torch's fused kernels where they can serve."""
+    v, bands = operands.v, operands.bands
+    is_one_softmax = len(bands) == 1 and bands[0].damping is None
+    is_fused = not operands.score_mod and (is_one_softmax or gives_log_sums(v))
+    has_biases = operands.key_bias is not None or any(band.bias is not None for band in bands)
+    dtype = v.dtype
+    if has_biases or not is_fused:  # scores or biases in bf16 would handicap these schemes alone
+        dtype = _at_least_fp32(v)
 
-
-def _attend_block(o: Operands, rows: slice) -> Tensor:
-    """Scores are never rounded to bf16, and nor are biases. That would handicap these schemes alone."""
-    has_biases = o.key_bias is not None or any(band.bias is not None for band in o.bands)
-    dtype, dampings = _at_least_fp32(o.v) if has_biases else o.v.dtype, [band.damping for band in o.bands]
-    with torch.autocast(o.v.device.type, enabled=False):
-        if not o.score_mod and len(o.bands) == 1 and dampings[0] is None:
-            mixed = masked_attention(*next(_sights(o, rows, dtype))[1:])
-        elif not o.score_mod and gives_log_sums(o.v):
-            sights = zip(_sights(o, rows, dtype), dampings, strict=True)
-            parts = [(*attention_and_log_sum(*s[1:]), d) for s, d in sights if s.offset.numel()]
-            mixed = merged([(out, log_sum if d is None else log_sum / d[rows]) for out, log_sum, d in parts])
+    with torch.autocast(v.device.type, enabled=False):
+        views = _views(operands, rows, dtype)
+        if not is_fused:
+            mixed = _mixed_by_weights(operands, rows, views)
+        elif is_one_softmax:
+            mixed = masked_attention(*views[0][:4])
         else:
-            v, (batch, _, heads, width) = o.v.transpose(1, 2), o.queries[0].shape
-            mixes = [_by_key_head(w.to(v.dtype), v) @ v[:, :, seen] for seen, w in _weights(o, rows)]
-            mixed = sum(mixes[1:], mixes[0]).view(batch, heads, -1, width)
-    return mixed.transpose(1, 2).to(o.v.dtype)
+            mixed = merged([_attend_band(view, rows) for view in views if view.offset.numel()])
+    return mixed.transpose(1, 2).to(v.dtype)
 
 
-def _weights(o: Operands, rows: slice) -> list[tuple[slice, Tensor]]:
-    """The definition. For each band, the keys that these queries can see in it, and their weights."""
-    sights, scores = list(_sights(o, rows, _at_least_fp32(o.v))), []
-    for (seen, q, k, _, offset), band in zip(sights, o.bands, strict=True):
-        score = (_by_key_head(q, k) / math.sqrt(q.shape[-1]) @ k.mT).view(*q.shape[:3], k.shape[2]) + offset
-        if o.score_mod is not None:
-            changed = o.score_mod(score, rows, seen)
-            require_shape("score_mod", changed, score.shape)
-            score = changed.masked_fill(score == -math.inf, -math.inf)
-        if band.damping is not None:
-            log_sum = score.clamp(min=-1e30).logsumexp(dim=-1, keepdim=True)  # finite even with no key
-            score = score + log_sum * (1 / band.damping[rows, None] - 1)
-        scores.append(score)
-    weights = (torch.cat(scores, dim=-1) if len(scores) > 1 else scores[0]).softmax(dim=-1)
-    parts = weights.split([score.shape[-1] for score in scores], dim=-1) if len(scores) > 1 else [weights]
-    return [(sight.seen, part) for sight, part in zip(sights, parts, strict=True)]
+def _attend_band(view: BandView, rows: slice) -> tuple[Tensor, Tensor]:
+    """Return the attention to one band alone, and the logarithm of the band's summed weight."""
+    out, log_sum = attention_and_log_sum(*view[:4])
+    if view.damping is not None:
+        log_sum = log_sum / view.damping[rows]
+    return out, log_sum
+
+
+def _mixed_by_weights(operands: Operands, rows: slice, views: list[BandView]) -> Tensor:
+    """Return the sum of the values under their weights, in the values' own precision."""
+    v = operands.v.transpose(1, 2)
+    parts = [
+        _grouped_product(weights.to(v.dtype), v[:, :, view.keys])
+        for view, weights in zip(views, _weights(operands, rows, views), strict=True)
+    ]
+    return reduce(torch.add, parts)
+
+
+def _weights(operands: Operands, rows: slice, views: list[BandView]) -> Sequence[Tensor]:
+    """Take one softmax over the scores of all bands, and return each band's part of it."""
+    by_band = []
+    for q, k, _, offset, keys, damping in views:
+        scores = _grouped_product(q / math.sqrt(q.shape[-1]), k.mT) + offset
+        if operands.score_mod:
+            changed = operands.score_mod(scores, rows, keys)
+            require_shape("score_mod", changed, scores.shape)
+            scores = changed.masked_fill(scores == -math.inf, -math.inf)
+        if damping is not None:
+            log_sum = scores.clamp(min=-1e30).logsumexp(dim=-1, keepdim=True)  # finite even with no key
+            scores = scores + log_sum * (1 / damping[rows, None] - 1)
+        by_band.append(scores)
+    if len(by_band) == 1:
+        return [scores.softmax(dim=-1)]
+    weights = torch.cat(by_band, dim=-1).softmax(dim=-1)
+    return weights.split([part.shape[-1] for part in by_band], dim=-1)
+
+
+def _views(operands: Operands, rows: slice, dtype: torch.dtype) -> list[BandView]:
+    """Return what these queries see in each band."""
+    queries = _places(operands, rows)
+    views = []
+    for q, k, band in zip(operands.queries, operands.keys, operands.bands, strict=True):
+        keys = _keys_in_reach(band, queries)
+        q, k, v = (x.transpose(1, 2).to(dtype) for x in (q[:, rows], k[:, keys], operands.v[:, keys]))
+        offset = _offsets_by_distance(band, queries, keys, q)
+        if operands.key_bias is not None:
+            offset = _offsets_by_key(operands.key_bias, queries, keys, dtype).add_(offset)
+        views.append(BandView(q, k, v, offset, keys, band.damping))
+    return views
+
+
+def _places(operands: Operands, rows: slice) -> slice:
+    """Return the places of these queries in the sequence, where they follow the cached tokens."""
+    cached = operands.v.shape[1] - operands.queries[0].shape[1]
+    return slice(cached + rows.start, cached + rows.stop)
+
+
+def _keys_in_reach(band: Band, queries: slice) -> slice:
+    """Return the places of the keys that lie in this band for at least one of the queries."""
+    first = band.since
+    if band.stop is not None:
+        first = max(first, queries.start - band.stop + 1)
+    end = queries.stop - band.start
+    if band.until is not None:
+        end = min(end, band.until)
+    first = min(first, queries.stop)
+    return slice(first, max(first, end))
+
+
+def _offsets_by_distance(band: Band, queries: slice, keys: slice, like: Tensor) -> Tensor:
+    """Return the band's bias for each query and key, or −∞ where the key lies outside the band.
+
+    Each row is the one above it, moved by a key. So one line of distances is computed, from the greatest
+    to the least, and the rows are windows on it.
+    """
+    distances = torch.arange(queries.stop - 1 - keys.start, queries.start - keys.stop, -1, device=like.device)
+    if band.bias is None:
+        line = like.new_zeros(1, 1)
+    else:
+        line = band.bias[:, distances.clamp(0, band.bias.shape[1] - 1)].to(like.dtype)
+    is_inside = (distances >= band.start) & (distances < (band.stop or queries.stop))
+    windows = line.where(is_inside, -math.inf).unfold(1, keys.stop - keys.start, 1)  # the last query's first
+    reverse = torch.arange(queries.stop - queries.start - 1, -1, -1, device=like.device)
+    return windows.index_select(1, reverse)[None]  # `flip` is far slower
+
+
+def _offsets_by_key(key_bias: Tensor, queries: slice, keys: slice, dtype: torch.dtype) -> Tensor:
+    """Return each key's bias minus that of the query's own token, which the softmax ignores.
+
+    The biases may be large and their differences small, so what `dtype` rounds off is added afterwards.
+    """
+    exact = key_bias[:, keys].mT.contiguous()[:, :, None]
+    rounded = exact.to(dtype)
+    own = key_bias[:, queries].mT.contiguous()[..., None].to(dtype)
+    return (rounded - own).add_((exact - rounded).to(dtype))
+
+
+def _grouped_product(x: Tensor, shared: Tensor) -> Tensor:
+    """Return x @ shared, where each head of `shared` serves a group of x's heads and is not copied."""
+    batch, heads, count, width = x.shape
+    key_heads = shared.shape[1]
+    stacked = x.reshape(batch, key_heads, heads // key_heads * count, width)
+    return (stacked @ shared).view(batch, heads, count, shared.shape[-1])
 
 
 def _at_least_fp32(x: Tensor) -> torch.dtype:
     return torch.promote_types(x.dtype, torch.float32)
-
-
-def _by_key_head(x: Tensor, shared: Tensor) -> Tensor:
-    """[batch, key heads, rows, width], with the heads that share a key one below another."""
-    batch, heads, count, width = x.shape
-    return x.reshape(batch, shared.shape[1], heads // shared.shape[1] * count, width)

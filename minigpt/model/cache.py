@@ -1,5 +1,7 @@
 """The keys and values of the tokens seen so far. The caller owns it, so the model keeps no state."""
 
+from collections import defaultdict
+from functools import partial
 from typing import Any
 
 from torch import Tensor
@@ -8,6 +10,8 @@ from minigpt.support.errors import UserError
 
 
 class LayerCache:
+    """One layer's part of a `Cache`."""
+
     def __init__(self, capacity: int) -> None:
         self.capacity = capacity
         self.start = 0  # the place of the piece that is being fed
@@ -15,8 +19,9 @@ class LayerCache:
 
     def extend(self, name: str, new: Tensor) -> Tensor:
         """Append the piece's keys, values or the like, and return those of all tokens so far."""
-        if (store := self.stores.get(name)) is None:
-            store = self.stores[name] = new.new_empty(new.shape[0], self.capacity, *new.shape[2:])
+        if name not in self.stores:
+            self.stores[name] = new.new_empty(len(new), self.capacity, *new.shape[2:])
+        store = self.stores[name]
         end = self.start + new.shape[1]
         store[:, self.start : end] = new
         return store.narrow(1, 0, end)
@@ -34,7 +39,7 @@ class Cache:
         self.plans: list[Any] = []  # each layer's, for the whole sequence
         self.pasts: dict[int, Any] = {}  # transformers' own caches, by their length, for a model that it runs
         self._piece = slice(0, 0)
-        self._layers: dict[int, LayerCache] = {}
+        self._layers: dict[int, LayerCache] = defaultdict(partial(LayerCache, capacity))
 
     def next_piece(self, tokens: int) -> tuple[slice, list[Any]]:
         """Take room for more tokens. Returns their places, and their part of each layer's plan."""
@@ -49,7 +54,7 @@ class Cache:
         self._piece = slice(0, tokens)
 
     def layer(self, index: int) -> LayerCache:
-        if (layer := self._layers.get(index)) is None:
-            layer = self._layers[index] = LayerCache(self.capacity)
+        """Return one layer's part of the cache, ready for the piece that is being fed."""
+        layer = self._layers[index]
         layer.start = self._piece.start
         return layer

@@ -22,22 +22,26 @@ GREEDY = SamplingOptions(temperature=0)
 def generate(
     model: LanguageModel, tokenizer: Tokenizer, prompt: str = "", *, options: SamplingOptions
 ) -> Iterator[str]:
-    """The prompt's continuation, in pieces. It ends early if the model ends the document."""
+    """Yield the prompt's continuation, in pieces. It ends early if the model ends the document."""
     ids = tokenizer.encode(prompt)
     if not ids or tokenizer.expects_start:
         ids = [tokenizer.start_id, *ids]
-    if (max_new_tokens := options.max_new_tokens) is None:
+    count = options.max_new_tokens
+    if count is None:
         room = (model.max_length or math.inf) - len(ids) + 1
-        max_new_tokens = int(max(1, min(NEW_TOKENS, room)))
-    if reason := model.why_too_long(len(ids) + max_new_tokens - 1):
+        count = int(max(1, min(NEW_TOKENS, room)))
+    total = len(ids) + count
+    reason = model.why_too_long(total - 1)
+    if reason:
         raise UserError(
-            f"the prompt's {len(ids)} tokens and {max_new_tokens} new ones do not fit: {reason}. "
+            f"the prompt's {len(ids)} tokens and {count} new ones do not fit: {reason}. "
             "Or shorten the prompt, or lower --max-new-tokens."
         )
-    s, total = model.settings, len(ids) + max_new_tokens
-    cached = 4 * total * s.head_size * (2 * s.layers * s.key_heads + 2)  # keys, values and angles
-    require_memory(cached, model.tokens.device, f"a cache of {total:,} tokens", "Lower --max-new-tokens.")
-    sampled = sample(model, ids, max_new_tokens, options, tokenizer.vocab_size)
+    s = model.settings
+    cache_bytes = 4 * total * s.head_size * (2 * s.layers * s.key_heads + 2)  # keys, values and angles
+    require_memory(cache_bytes, model.device, f"a cache of {total:,} tokens", "Lower --max-new-tokens.")
+
+    sampled = sample(model, ids, count, options, tokenizer.vocab_size)
     text_tokens = itertools.takewhile(lambda token: not tokenizer.ends_text(token), sampled)
     return _whole_characters(tokenizer, ids, text_tokens)
 
@@ -50,11 +54,12 @@ def sample(
     options: SamplingOptions = GREEDY,
     vocab_size: int | None = None,
 ) -> Iterator[int]:
+    """Yield `count` tokens that follow `ids`. Only the first `vocab_size` logits stand for tokens."""
     generator = torch.Generator().manual_seed(options.seed)
     cache = Cache(len(ids) + count - 1)  # the last token is never fed back
     for _ in range(count):
-        hidden = model.hidden(torch.tensor([ids], device=model.tokens.device), cache)
-        logits = model.logits(hidden[0, -1])[:vocab_size].float().cpu()  # spare rows stand for no token
+        hidden = model.hidden(torch.tensor([ids], device=model.device), cache)
+        logits = model.logits(hidden[0, -1])[:vocab_size].float().cpu()
         if not logits.max().isfinite():
             raise UserError("the model's output is not finite, so its weights are broken. Use other weights.")
         if options.temperature == 0:
@@ -78,8 +83,14 @@ def probabilities(logits: Tensor, temperature: float, top_k: int | None, top_p: 
 
 
 def _whole_characters(tokenizer: Tokenizer, prompt: list[int], tokens: Iterable[int]) -> Iterator[str]:
-    """A token may end inside a character, and some spell a leading space only after another token."""
-    shown, waiting, piece = prompt, [], ""
+    """Yield the text of the tokens, each character once it is whole.
+
+    A token may end inside a character, and some spell a leading space only after another token. `DecodeStream` of
+    `tokenizers` handles both, but fails or drops text where the sampled bytes are not UTF-8.
+    """
+    shown = prompt
+    waiting: list[int] = []
+    piece = ""
     for token in tokens:
         waiting.append(token)
         piece = tokenizer.decode(shown + waiting)[len(tokenizer.decode(shown)) :]

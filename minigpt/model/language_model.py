@@ -4,6 +4,7 @@ Some work needs our own layers, such as training and the probes that look inside
 asks one question, `isinstance(model, Transformer)`, and gives `LACKS_OUR_LAYERS` as its reason to refuse.
 """
 
+import copy
 from abc import ABC, abstractmethod
 from typing import Self
 
@@ -52,9 +53,17 @@ class LanguageModel(nn.Module, ABC):
     def why_too_long(self, length: int) -> str | None:
         """The reason why the model cannot read this many tokens, or None if it can."""
 
-    @abstractmethod
     def scaled(self, scaling: str | Scaling | None, factor: float | None = None) -> Self:
         """The same weights, shared and not copied, under another scaling. None keeps what the model has."""
+        twin = self.with_modules()
+        twin.settings = self.settings.scaled(scaling, factor)
+        return twin
+
+    def with_modules(self, **modules: nn.Module) -> Self:
+        """The same weights, but with some modules replaced, such as another `scheme` or compiled `blocks`."""
+        twin = copy.copy(self)
+        twin._modules = {**self._modules, **modules}
+        return twin
 
     # A model that lacks our layers overrides the rest. Our own are read directly, as in layers.py.
 

@@ -4,7 +4,6 @@ Order reaches it through the causal mask and its `Scheme`, and by default in no 
 A function marked `accelerated` is the definition. A kernel may compute the same thing faster.
 """
 
-import copy
 import math
 
 import torch
@@ -17,7 +16,6 @@ from minigpt.model.cache import Cache, LayerCache
 from minigpt.model.language_model import LanguageModel
 from minigpt.positions.checks import require_shape
 from minigpt.positions.registry import find_scheme
-from minigpt.positions.scalings import Scaling
 from minigpt.positions.scheme import Scheme
 from minigpt.settings import ModelSettings
 from minigpt.support.errors import UserError
@@ -69,6 +67,8 @@ class RMSNorm(nn.Module):
 
 
 class Attention(nn.Module):
+    """Each token takes a weighted mean of the values so far. Several heads may share one k and v."""
+
     def __init__(self, s: ModelSettings) -> None:
         super().__init__()
         self.heads = [s.heads, s.key_heads, s.key_heads]  # of q, k and v
@@ -104,6 +104,8 @@ class SwiGLU(nn.Module):
 
 
 class Block(nn.Module):
+    """Attention mixes the tokens, and SwiGLU then works on each alone. Both add to the stream x."""
+
     def __init__(self, s: ModelSettings) -> None:
         super().__init__()
         self.attention_norm = RMSNorm(s.dim, s.norm_eps)
@@ -120,6 +122,8 @@ class Block(nn.Module):
 
 
 class Transformer(LanguageModel):
+    """Token vectors, the blocks, and an output layer that scores the next token."""
+
     def __init__(self, settings: ModelSettings, vocab_size: int, seed: int = 0) -> None:
         super().__init__()
         self.settings = s = settings
@@ -184,15 +188,3 @@ class Transformer(LanguageModel):
             return None
         remedy = "for more, fine-tune with --init-from and a longer --context"
         return f"{self.settings.pos} positions end at {self.max_length} tokens; {remedy}"
-
-    def scaled(self, scaling: str | Scaling | None, factor: float | None = None) -> "Transformer":
-        """The same weights, shared and not copied, under another scaling."""
-        twin = self.with_modules()
-        twin.settings = self.settings.scaled(scaling, factor)
-        return twin
-
-    def with_modules(self, **modules: nn.Module) -> "Transformer":
-        """The same weights, but with another `scheme` or with compiled `blocks`."""
-        twin = copy.copy(self)
-        twin._modules = {**self._modules, **modules}
-        return twin

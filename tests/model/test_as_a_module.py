@@ -41,7 +41,7 @@ def test_second_derivatives_are_right_or_refused_with_a_remedy_that_works(pos_na
         (slope,) = torch.autograd.grad(loss_of(random_model(pos=pos_name))(step), step, create_graph=True)
         return float(torch.autograd.grad(slope, step)[0])
 
-    if kernels.fit(torch.ones(1)):
+    if kernels.kernels_take(torch.ones(1)):
         with pytest.raises(RuntimeError, match="MINIGPT_KERNELS=0"):
             second()
     monkeypatch.setattr(kernels, "ENABLED", False)
