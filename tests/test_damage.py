@@ -94,7 +94,7 @@ def home(documents, tmp_path_factory):
         patch.chdir(folder)
         patch.setenv("MINIGPT_CACHE", str(folder / "cache"))
         patch.setattr(session, "run_locally", in_this_process)
-        patch.setattr("minigpt.measure.evaluation.display.files", lambda results: {})
+        patch.setattr("minigpt.measure.evaluation.plots.draw_all", lambda results: {})
         patch.setattr("minigpt.measure.probes.probing._plots", lambda results: {})
         patch.setattr("minigpt.training.recorder.FolderRecorder.draw_loss", lambda self, pos: None)
         patch.setattr("datasets.config.HF_DATASETS_CACHE", folder / "datasets")

@@ -11,7 +11,7 @@ from support import undo_last_save
 
 import minigpt
 from minigpt.cli import main
-from minigpt.measure.evaluation import evaluate as lengths
+from minigpt.measure.evaluation import text_grid
 from minigpt.positions.own_code import run_scheme_file
 from minigpt.report import writing
 from minigpt.runs.checkpoints import latest_checkpoint, save_weights
@@ -78,13 +78,13 @@ def test_a_run_that_is_measured_while_it_trains_names_the_step_of_its_weights(ti
     later = shutil.copy(run.folder / "model.safetensors", tmp_path)
     undo_last_save(run.folder)
     save_weights(run.folder, latest_checkpoint(run.folder))
-    score = lengths.score
+    score = text_grid.score
 
     def score_while_training_goes_on(*arguments, **options):
         shutil.copy(later, run.folder)
         return score(*arguments, **options)
 
-    monkeypatch.setattr(lengths, "score", score_while_training_goes_on)
+    monkeypatch.setattr(text_grid, "score", score_while_training_goes_on)
     assert minigpt.evaluate(run, lengths="1x", scalings="none")["step"] == 10
 
 

@@ -1,169 +1,202 @@
-"""What `evaluate`, `probe` and `inspect` share: opening the model and the text, and saving the results."""
+"""The driver behind `evaluate`, `probe` and `inspect`.
 
-import math
+Every command takes the same steps. It opens the model and chooses the text (subject.py), plans scalings and
+lengths (plan.py), estimates the work or does it (cost.py), and saves the results. `Measurement` takes them in
+that order, and a command brings only the parts of its work and the form of its results. `inspect` is over in
+moments and has texts of its own, so it takes the first step and the last.
+"""
+
 from collections.abc import Callable, Iterable, Sequence
-from contextlib import AbstractContextManager
-from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Literal, TypeVar
+from typing import Any, TypeVar
 
-import numpy as np
-
-from minigpt.data import Tokenizer, TokenStore, prepare, prepare_scored
 from minigpt.data.cache import digest
-from minigpt.data.corpus import HELD_OUT_PART, TrainedOn, prepare_strings
-from minigpt.data.overlap import distinct_sketches
-from minigpt.data.tasks import LONGEST, Task, find_task
+from minigpt.data.tasks import LONGEST
 from minigpt.kernels.products import precision
-from minigpt.loading import Model, is_path, opened, run_of, why_not_ours
-from minigpt.measure.cost import Work
-from minigpt.measure.plan import Series, as_trained, plan_request
-from minigpt.measure.room import fits_in_memory, longest_inside, require_window
+from minigpt.loading import Model
+from minigpt.measure.cost import Part, Work
+from minigpt.measure.plan import plan_request
+from minigpt.measure.subject import Subject
 from minigpt.options import MeasureOptions
 from minigpt.positions.own_code import code_hash
 from minigpt.runs.checkpoints import checksum
-from minigpt.runs.folder import Run, home_of
 from minigpt.runs.records import RESULTS
-from minigpt.settings import DataSettings
-from minigpt.support.devices import reuse_freed_memory
 from minigpt.support.errors import Incomplete, UserError, note
 from minigpt.support.files import as_json, cache_folder, finite, write_together
-from minigpt.support.lock import FORMAT_VERSION, holds, own_names, require_free
+from minigpt.support.lock import FORMAT_VERSION, Kind, holds, own_names, require_free
+from minigpt.support.pages import Displayed
 
-DEFAULT_TEXT = "sotu:validation"  # for a model that brings no text of its own
-HASHED_TOKENS = 5_000_000
-LARGE = 10_000_000  # parameters
-Kind = Literal["evaluation", "probe"]
-Results = TypeVar("Results", bound=dict[str, Any])
-Files = Callable[[dict[str, Any]], dict[str, bytes | str]]
+NOT_FINITE = "the model's output is not finite"
+HASHED_TOKENS = 5_000_000  # a longer text would take too long to decode for its hash
 
 
-@dataclass(frozen=True)
-class EvaluationData:
-    name: str
-    store: TokenStore
-    task: Task | None = None
-    start: int | None = None  # the token that replaces the first of each window, if any does
+class Results(Displayed):
+    """What a command returns, and can save in a folder."""
+
+    kind: Kind
+    how_to_shorten: str  # the advice for work that would take long
+
+    def files(self) -> dict[str, bytes | str]:
+        """The content of each file, by name. results.json comes first, since it marks the rest as ours."""
+        return {RESULTS: as_json(self)}
+
+    def save(self, folder: Path | None) -> None:
+        """Write all the files or none. If that fails, the results go with the error, so no work is lost."""
+        try:
+            if folder:
+                folder.mkdir(parents=True, exist_ok=True)
+                write_together(folder, self.files(), own_names(folder, self.kind))
+        except OSError as error:
+            self._saved_in(None)
+            raise Incomplete(
+                f"the results could not be saved in {folder} ({error.strerror}). "
+                "Make room, or give another folder with --out.",
+                self,
+            ) from error
+        self._saved_in(folder)
+
+    def _saved_in(self, folder: Path | None) -> None:
+        self["folder"] = folder and str(folder)
 
 
-class Measurement:
+SomeResults = TypeVar("SomeResults", bound=Results)
+
+
+class Measurement(Subject):
+    """A model with its text, its series and its lengths. Mistakes in a request are met as this is made."""
+
     def __init__(
-        self, kind: Kind, model: Model, options: MeasureOptions, others: Sequence[Model] = ()
+        self, given: Model, options: MeasureOptions, compared: Sequence[Model] = (), reads_text: bool = True
     ) -> None:
-        """`others` are all the models of a comparison, this one included."""
-        reuse_freed_memory()
-        self.kind, self.options, self.is_saved = kind, options, is_path(model)
-        self.model, self.tokenizer = opened(model, options.device)
-        self.source = self.model.source
-        self.run = run_of(self.source) if self.source else None
-        self.model.settings = as_trained(self.model.settings, options)
-        self.data = evaluation_data(self.run, options, self.tokenizer, _runs_among(others))
-        # Only a run that began from a Hugging Face model inherits the name of its tokenizer.
-        is_tuned = self.run and self.run.settings.init_from and self.run.settings.tokenizer.startswith("hf:")
-        self.is_large = sum(p.numel() for p in self.model.parameters()) >= LARGE
-        self.needs_sinks = bool(is_tuned) or self.source.startswith("hf:") or self.is_large
-        is_ours = not why_not_ours(self.model)
-        self.series: list[Series]
-        self.series, self.lengths = plan_request(
-            self.model.settings, options, bool(others), is_ours, self.needs_sinks
-        )
-        self.inside = longest_inside(self.model, self._document_lengths())
+        """`compared` holds all models of a comparison. Without `reads_text`, no document limits lengths."""
+        super().__init__(given, options)
+        self.options = options
+        self.data = self.choose_text(options, compared)
+        self.series, self.lengths = plan_request(self.settings, options, bool(compared), self.window_scaling)
+        self.inside = self._longest_inside(reads_text and not self.data.task)
         self.notes: list[str] = []
         if not options.lengths:
             self._fit_default_lengths()
-        for line in self.series:
-            self.model.scaled("auto" if line.is_auto else line.scaling)  # which transformers may lack
-        self._refuse_if_too_long()
+        for series in self.series:
+            self.model.scaled(series.name)  # which refuses a scaling that transformers lacks
+        for length in reversed(self.lengths):
+            if self.model.why_too_long(length):
+                continue
+            if self.data.task and length > LONGEST:
+                raise UserError(f"a task has at most {LONGEST:,} tokens, not {length:,}. Lower --lengths.")
+            if self.data.task or length <= self.data.sizes.max():
+                self.require_window(length)
 
-    def _document_lengths(self) -> np.ndarray | None:
-        """None where examples are made to any length."""
-        if self.data.task or set(getattr(self.options, "probes", ())) == {"passkey"}:
-            return None
-        return np.diff(self.data.store.offsets) - 1
+    def _longest_inside(self, reads_text: bool) -> int:
+        """1×, or else the longest halving of it that the documents and the memory allow."""
+        length, sizes = self.settings.context, self.data.sizes
+        if reads_text and sizes.max() < length:
+            # One unusually long document would give few targets, so half of the text must have room.
+            while length > 2 and sizes[sizes >= length].sum() < sizes.sum() / 2:
+                length //= 2
+        while length > 2 and not self.fits_in_memory(length):
+            length //= 2
+        return length
 
     def _fit_default_lengths(self) -> None:
-        """Lengths that the memory cannot hold are left out. If 1× is out of reach, all are shorter."""
-        trained, usual = self.model.settings.context, self.lengths
-        if self.inside == trained:
-            self.lengths = [n for n in usual if self.model.why_too_long(n) or fits_in_memory(self.model, n)]
+        """Leave out the lengths that the memory cannot hold or, if 1× is out of reach, shorten them all."""
+        usual = self.lengths
+        if self.inside == self.settings.context:
+            self.lengths = [n for n in usual if self.model.why_too_long(n) or self.fits_in_memory(n)]
         else:
-            halvings = {max(1, self.inside // 2**times) for times in range(len(usual))}
-            shorter = self.options.replace(lengths=tuple(map(str, halvings)))
-            series, self.lengths = plan_request(self.model.settings, shorter, among_others=True)
+            halvings = [str(max(1, self.inside // 2**times)) for times in range(len(usual))]
+            shorter = self.options.replace(lengths=halvings)
+            as_it_is, self.lengths = plan_request(self.settings, shorter, in_comparison=True)
             if not self.options.factor:  # the default scalings would have nothing to extend
-                self.series = series
+                self.series = as_it_is
         if self.lengths != usual:
             self.notes.append(
                 f"the lengths end at {self.lengths[-1]:,} tokens, since the text or the memory allows no more"
             )
 
-    def computing(self) -> AbstractContextManager[None]:
-        return precision(self.model.tokens.device, self.options.precision == "bf16")
+    def carry_out(
+        self,
+        form: type[SomeResults],
+        parts: dict[str, Part],
+        assemble: Callable[[dict[str, Any]], dict[str, Any]],
+        request: list[Any],
+        out: Path | None,
+    ) -> SomeResults:
+        """Do the parts of the work and save the results or, under --dry-run, only estimate their time.
 
-    def _refuse_if_too_long(self) -> None:
-        room = math.inf if self.data.task else np.diff(self.data.store.offsets).max()
-        longest = max((n for n in self.lengths if n < room and not self.model.why_too_long(n)), default=0)
-        if self.data.task and longest > LONGEST:
-            raise UserError(f"a task has at most {LONGEST:,} tokens, not {longest:,}. Lower --lengths.")
-        require_window(self.model, longest, "Lower --lengths.")
+        `assemble` turns what the parts return, by name, into results. `request` holds whatever else tells
+        this measurement from another of the same model, text and cells. `out` is the checked --out.
+        """
+        work = Work(self.model, parts, form.how_to_shorten)
+        with precision(self.model.device, self.options.precision == "bf16"):
+            if self.options.dry_run:
+                return form(model=self.model.source, data=self.data.name, **work.estimate())
+            if work.is_quick:
+                outcomes = work.run()
+            else:
+                outcomes = work.run_resumably(self._unfinished_folder([list(parts), request]))
+        results = form(self._provenance() | finite(assemble(outcomes)))
+        if self.home and not self.options.out:
+            out = self.home / f"{form.kind}s" / self._folder_name(results, request)
+        results.save(out)
+        return results
 
-    def plan(self, work: Work) -> dict[str, Any]:
-        with self.computing():
-            return {"model": self.source, "data": self.data.name} | work.plan()
-
-    def do(self, work: Work, compute: Callable[[str], dict[str, Any]], *asked: object) -> dict[str, Any]:
-        def home() -> Path:
-            options = self.options.model_dump() | {"out": None, "device": str(self.model.tokens.device)}
-            model = checksum(self.model.state_dict()), repr(self.model.settings), self._code_hash()
-            key = digest(model, self.data.store.fingerprint, repr(options), list(work.parts), asked)
-            return cache_folder() / "unfinished" / key
-
-        with self.computing():
-            return work.run(compute, home)
+    def _unfinished_folder(self, request: list[Any]) -> Path:
+        """The folder in which finished parts wait for the rest. Only the very same work shares it."""
+        options = self.options.replace(out=None, device=str(self.model.device))
+        model = checksum(self.model.state_dict()), repr(self.settings), self._code_hash()
+        return (
+            cache_folder() / "unfinished" / digest(model, self.data.store.fingerprint, repr(options), request)
+        )
 
     def _code_hash(self) -> str | None:
-        s = self.model.settings
-        return code_hash(s.pos, [s.layout.rope.scaling, *(line.scaling for line in self.series)])
+        names = [self.settings.rope_scaling, *(series.name for series in self.series)]
+        return code_hash(self.settings.pos, list(map(self.settings.resolved, names)))
 
-    def results(self, found: dict[str, Any]) -> dict[str, Any]:
-        """A loaded model may have been changed since, so its results are not its run's."""
-        s, run, store = self.model.settings, self.run if self.is_saved else None, self.data.store
-        documents = (self.tokenizer.decode(store.document(i).tolist()) for i in range(store.documents))
+    def _provenance(self) -> dict[str, Any]:
+        """What all results say of the model and the text that they come from."""
+        store = self.data.store
+        text_hash = store.fingerprint
+        if len(store.tokens) < HASHED_TOKENS:  # this hash is the same under any tokenizer
+            text_hash = digest(
+                [self.tokenizer.decode(store.document(i).tolist()) for i in range(store.documents)]
+            )
+        source, run = self.model.source, self.run
+        if not self.home:
+            source, run = f"{source} (as loaded)", None
         return {
             "format_version": FORMAT_VERSION,
-            "model": self.source + ("" if self.is_saved else " (as loaded)"),
+            "model": source,
             "run_id": run and run.record.id,
             "step": run and self.model.step,
-            "pos": s.pos,
-            "training_length": s.context,
+            "pos": self.settings.pos,
+            "training_length": self.settings.context,
             "precision": self.options.precision,
             "start_token": self.data.start is not None,
             "data": self.data.name,
             "data_hash": store.fingerprint,
-            "text_hash": digest(list(documents)) if len(store.tokens) < HASHED_TOKENS else store.fingerprint,
+            "text_hash": text_hash,
             "tokenizer_hash": self.tokenizer.fingerprint,
             "code_hash": self._code_hash(),
-        } | finite(found)
+        }
 
-    def own_folder(self, results: dict[str, Any], asked: object) -> Path | None:
-        """Named after what was asked, so that one measurement never replaces a different one."""
-        if not self.is_saved:
-            return None
-        cells = [line.keys(self.model.settings, length) for line in self.series for length in self.lengths]
-        unusual = ["bf16"] * (results["precision"] == "bf16") + ["start"] * results["start_token"]
+    def _folder_name(self, results: Results, request: list[Any]) -> str:
+        """A name that follows from the request, so that one measurement never replaces a different one."""
         facts = [results[key] for key in ("step", "data_hash", "code_hash", "training_length")]
-        name = "-".join(filter(None, [results.get("protocol"), digest(facts, cells, asked, *unusual)[:6]]))
-        return home_of(self.source, self.run) / f"{self.kind}s" / name
-
-
-def _runs_among(models: Sequence[Model]) -> list[Run]:
-    loaded = [model[0] if isinstance(model, tuple) else model for model in models]
-    sources = [model if is_path(model) else getattr(model, "source", "") for model in loaded]
-    return [run for run in map(run_of, filter(None, sources)) if run]
+        cells = [series.keys(self.settings, length) for series in self.series for length in self.lengths]
+        hashed = [facts, cells, request]
+        if results["precision"] == "bf16":
+            hashed.append("bf16")
+        if results["start_token"]:
+            hashed.append("start")
+        name = digest(*hashed)[:6]
+        if "protocol" in results:
+            return f"{results['protocol']}-{name}"
+        return name
 
 
 def checked_out(out: str | None, kind: Kind, files: Iterable[str]) -> Path | None:
-    """--out, before any work. `files` are those that may be written beside results.json."""
+    """The folder for --out, checked before any work. `files` may be written beside results.json."""
     if not out:
         return None
     folder = Path(out).expanduser()
@@ -172,56 +205,3 @@ def checked_out(out: str | None, kind: Kind, files: Iterable[str]) -> Path | Non
         folder /= kind
     require_free(folder, kind, [RESULTS, *files])
     return folder
-
-
-def saved(results: dict[str, Any], folder: Path | None, kind: Kind, files: Files) -> dict[str, Any]:
-    """The results with their `folder`. If that cannot be written, it is unchanged and `unsaved` says why."""
-    if folder is None:
-        return results | {"folder": None}
-    try:
-        folder.mkdir(parents=True, exist_ok=True)
-        # results.json comes first, since it marks the other files as ours.
-        write_together(folder, {RESULTS: as_json(results)} | files(results), own_names(folder, kind))
-    except OSError as error:
-        reason = f"the results could not be saved in {folder} ({error.strerror})."
-        return results | {
-            "folder": None,
-            "unsaved": f"{reason} Make room, or give another folder with --out.",
-        }
-    return results | {"folder": str(folder)}
-
-
-def delivered(results: Results) -> Results:
-    """The results, if they were all saved. Otherwise they go with the error, so that the work is not lost."""
-    for part in [results, *results.get("models", [])]:
-        if "unsaved" in part:
-            raise Incomplete(part["unsaved"], results)
-    return results
-
-
-def evaluation_data(
-    run: Run | None, options: MeasureOptions, tokenizer: Tokenizer, others: Sequence[Run] = ()
-) -> EvaluationData:
-    """The text to score, without any that this run, or any run of a comparison, was trained on."""
-    by_default = run is None and tokenizer.expects_start
-    start = (
-        tokenizer.start_id
-        if options.start_token == "on" or (options.start_token == "auto" and by_default)
-        else None
-    )
-    source = options.data if options.data is not None else run.settings.data if run else DEFAULT_TEXT
-    if not options.text and (task := find_task(source)):
-        return EvaluationData(source, prepare(DataSettings(data=source), tokenizer).val, task)
-    if run and options.data is None and not options.text:
-        return EvaluationData(
-            run.settings.val_data or HELD_OUT_PART + source, run.validation_text(), start=start
-        )
-
-    runs = others or ([run] if run else [])  # models side by side are scored on one text
-    each = [one.trained_on(options.data) for one in runs]
-    validations = {trained_on.validation for trained_on in each}
-    sketches = distinct_sketches(sketch for trained_on in each for sketch in trained_on.sketches)
-    seen = TrainedOn(sketches, validations.pop() if len(validations) == 1 else None)
-    if options.text:
-        return EvaluationData(*prepare_strings(options.text, tokenizer, seen), start=start)
-    return EvaluationData(*prepare_scored(source, options.reading, tokenizer, seen), start=start)

@@ -3,6 +3,7 @@
 from functools import partial
 
 from minigpt.measure.evaluation import comparison
+from minigpt.measure.evaluation.plots import compare_models
 from minigpt.probe_registry import PROBES
 from minigpt.report import plots
 from minigpt.report.document import Element, Paragraph, Picture, Section, Table
@@ -58,7 +59,7 @@ def _compared(named: list[tuple[str, Record]]) -> list[Element]:
     elements += [Paragraph(f"Note: {note}.") for note in [comparison.caveat(models)] if note]
     if any(row[metric] is not None for row in rows):
         caption = f"Each model {where}. Values over 2.5 times the lowest are cut off."
-        elements.append(Picture("models", caption, plots.as_svg(partial(comparison.draw, models, rows))))
+        elements.append(Picture("models", caption, plots.as_svg(partial(compare_models, models, rows))))
     elements.append(Table(f"{title} {where}.", *comparison.columns(rows, metric, form)))
     if any(row.get("ratio") for row in rows):
         lengths = "; ".join(

@@ -82,7 +82,7 @@ def test_the_tokenizer_spells_an_example(name):
 
 def test_accuracy_counts_answers_and_exact_counts_examples():
     class Repeats:
-        tokens = torch.eye(3)
+        device = torch.device("cpu")
         logits = torch.nn.Identity()
 
         def hidden(self, ids):

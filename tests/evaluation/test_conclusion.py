@@ -69,9 +69,11 @@ def test_a_saved_models_own_rows_are_told_apart_by_their_paired_ratios(model):
     assert "window has the best" in comparison.conclusion(models, comparison.side_by_side(models, ["a"]))
 
 
-def test_scalings_that_answer_a_task_alike_tie(tmp_path):
+def test_scalings_or_models_that_answer_a_task_alike_tie(tmp_path):
     run = minigpt.train(data="task:copy", steps=2, out=tmp_path / "run")
     assert " tie in accuracy" in opening(minigpt.evaluate(run, lengths="2x", scalings=["none", "yarn"]))
+    loaded = minigpt.load(run)
+    assert " tie in accuracy" in opening(minigpt.evaluate(loaded, loaded, lengths="1x"))
 
 
 def test_a_gain_is_stated_against_window_even_if_that_was_not_asked_for(model):

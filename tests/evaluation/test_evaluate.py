@@ -11,7 +11,7 @@ import torch.nn.functional as F
 import minigpt
 from minigpt.cli import main
 from minigpt.measure import cost
-from minigpt.measure.evaluation import evaluate as lengths
+from minigpt.measure.evaluation import text_grid
 
 TEXT = "The dog bit the räv. The owl saw the man. The cat fed the dog. The man"
 
@@ -149,13 +149,13 @@ def test_the_output_opens_with_the_conclusion_and_has_one_table(rope_run):
     results = minigpt.evaluate(rope_run, lengths=["1x", "4x"], max_tokens=64)
     best = min(results["rows"][1::2], key=lambda row: row["ppl"])
     assert results.summary().startswith(f"At 64 tokens (4×), {best['scaling']}")
-    assert results.summary().count("\n| ---") == 1 < results.summary(details=True).count("\n| ---")
+    assert results.summary().count("\n|:--") == 1 < results.summary(details=True).count("\n|:--")
 
 
 def test_several_models_share_one_table_and_one_plot(rope_run, learned_run, tmp_path, capsys):
     flags = ["--lengths", "1x,2x", "--scalings", "none", "yarn", "--max-tokens", "64", "--out", str(tmp_path)]
     assert main(["evaluate", str(rope_run), str(learned_run), *flags]) == 0
-    assert capsys.readouterr().out.count("\n| ---") == 1
+    assert capsys.readouterr().out.count("\n|:--") == 1
     rows = json.loads((tmp_path / "results.json").read_text())["rows"]
     alone = minigpt.evaluate(learned_run, lengths=["1x", "2x"], max_tokens=64)["rows"]
     assert [row["label"] for row in rows[::2]] == ["rope", "rope + yarn", "learned"]
@@ -179,7 +179,7 @@ def test_a_start_token_replaces_the_first_token_on_request(rope_run, text):
 
 def test_long_work_is_announced_and_its_finished_cells_outlive_an_interruption(rope_run, monkeypatch, capsys):
     asked, calls = {"lengths": ["1x", "2x", "4x"], "scalings": "none", "max_tokens": 64}, []
-    expected, usual = minigpt.evaluate(rope_run, **asked), lengths.score
+    expected, usual = minigpt.evaluate(rope_run, **asked), text_grid.score
 
     def score(*arguments, **keywords):
         calls.append(1)
@@ -187,7 +187,7 @@ def test_long_work_is_announced_and_its_finished_cells_outlive_an_interruption(r
             raise KeyboardInterrupt
         return usual(*arguments, **keywords)
 
-    monkeypatch.setattr(lengths, "score", score)
+    monkeypatch.setattr(text_grid, "score", score)
     monkeypatch.setattr(cost, "QUICK", 0)
     monkeypatch.setattr(cost, "HOUR", 0)
     with pytest.raises(KeyboardInterrupt):

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from minigpt.data import TokenStore
 from minigpt.measure import protocols
 from minigpt.measure.scoring import Score, score
-from minigpt.measure.statistics import interval, usable_length
+from minigpt.measure.statistics import usable_length
 
 sizes = st.lists(st.integers(2, 60), min_size=1, max_size=5)
 
@@ -66,7 +66,7 @@ def test_a_cap_draws_on_the_whole_text():
 def context_free_model(log_probabilities):
     weight = torch.tensor(log_probabilities)[:, None]
     return SimpleNamespace(
-        tokens=weight,
+        device=weight.device,
         output_weight=weight,
         logits=lambda x: x @ weight.T,
         hidden=lambda ids: torch.ones(*ids.shape, 1),
@@ -88,22 +88,26 @@ def test_a_uniform_model_over_bytes():
     assert (found.ppl, found.bpb) == pytest.approx((256, 8))
 
 
+def score_of(nats, targets):
+    return Score(nats, targets, bytes=targets, by_position=np.zeros(0))
+
+
 def test_the_interval_is_that_of_a_mean_over_documents():
     losses = np.random.default_rng(0).normal(3, 0.5, 400)
-    low, high = interval(Score(10 * losses, np.full(400, 10), 1))
+    low, high = score_of(10 * losses, np.full(400, 10)).interval()
     margin = 1.96 * losses.std() / 20
     assert np.log([low, high]) == pytest.approx([losses.mean() - margin, losses.mean() + margin], abs=0.005)
 
 
 def test_pairing_takes_out_how_hard_each_document_is():
     nats, counts = np.array([10.0, 50, 0, 20]), np.array([10, 10, 0, 10])
-    assert interval(Score(nats + 0.1 * counts, counts, 1), Score(nats, counts, 1)) == pytest.approx(
+    assert score_of(nats + 0.1 * counts, counts).interval(score_of(nats, counts)) == pytest.approx(
         [math.e**0.1] * 2
     )
 
 
 def test_one_document_gives_no_interval():
-    assert interval(Score(np.array([5.0, 0]), np.array([4, 0]), 1)) == (None, None)
+    assert score_of(np.array([5.0, 0]), np.array([4, 0])).interval() == (None, None)
 
 
 @pytest.mark.parametrize(
@@ -127,7 +131,7 @@ def test_intervals_cover_the_true_perplexity_95_times_in_100(documents, spread):
     for _ in range(2000):
         counts = 128 * np.ceil(4 * random.lognormal(0, spread, documents))
         nats = counts * random.normal(3, 0.3, documents) + random.normal(0, 3 * np.sqrt(counts))
-        low, high = interval(Score(nats, counts, 1))
+        low, high = score_of(nats, counts).interval()
         covered += low <= math.exp(3) <= high
     assert 0.93 < covered / 2000 < 0.98
 

@@ -4,10 +4,10 @@ import torch.nn.functional as F
 
 from minigpt.data import TokenStore
 from minigpt.data.vocabularies import byte_tokenizer
-from minigpt.measure.driver import EvaluationData
 from minigpt.measure.plan import Series
 from minigpt.measure.probes.context import ProbeContext
 from minigpt.measure.probes.probing import _measure
+from minigpt.measure.subject import EvaluationData
 from minigpt.model.transformer import Transformer
 from minigpt.settings import ModelSettings
 
@@ -18,7 +18,7 @@ NOISE = ["".join(map(chr, row)) for row in np.random.default_rng(0).integers(33,
 def probed(name, model, texts=NOISE, lengths=None, scalings=("none",), samples=4, tokenizer=BYTES, **options):
     documents = [[tokenizer.start_id, *tokenizer.encode(text)] for text in texts]
     store = TokenStore(np.concatenate(documents), np.cumsum([0, *map(len, documents)]), "made-up")
-    series = [Series(model.settings.resolved(scaling)) for scaling in scalings]
+    series = [Series(scaling) for scaling in scalings]
     lengths = lengths or [model.settings.context]
     data, inside = EvaluationData("", store), model.settings.context
     return _measure(name, ProbeContext(model, tokenizer, data, series, lengths, inside, samples, **options))

@@ -1,126 +1,150 @@
-"""Several models' evaluations side by side: in `evaluate A B`, and in a report with pretrained models."""
+"""Evaluations side by side, and the conclusion that they allow: for `evaluate`, and for a report."""
 
+from collections import defaultdict
+from collections.abc import Sequence
 from pathlib import PurePath
-from typing import Any
+from typing import Any, NamedTuple
 
 from minigpt.measure.plan import label
 from minigpt.measure.statistics import Totals, behind_best
-from minigpt.support.figures import doubling_axis, legend, new_figure, plot_lines
-from minigpt.support.tables import Row, change, grouped, listing, pivot, shown
+from minigpt.support.tables import Row, change, grouped, listing, number, pivot
 
-Results = dict[str, Any]
+Evaluations = Sequence[dict[str, Any]]  # the results of each model
+
+
+class Metric(NamedTuple):
+    key: str  # in a row
+    name: str  # in a sentence
+    form: str  # the format of its numbers
+
+
+def main_metric(models: Evaluations) -> Metric:
+    """The metric of the main table. Perplexity compares models only under one tokenizer."""
+    if models[0]["protocol"] == "task":
+        return Metric("accuracy", "accuracy", ".1%")
+    if _agree(models, "tokenizer_hash"):
+        return Metric("ppl", "perplexity", ",.2f")
+    return Metric("bpb", "bits per byte", ".3f")
+
+
+def _agree(models: Evaluations, *keys: str) -> bool:
+    return all(model.get(key) == models[0].get(key) for model in models for key in keys)
+
+
+def share_a_text(models: Evaluations) -> bool:
+    """Whether all were measured on one text, by the hash of its tokens or, if they have one, its letters."""
+    return _agree(models, "data_hash") or (bool(models[0].get("text_hash")) and _agree(models, "text_hash"))
 
 
 def short_names(sources: list[str]) -> list[str]:
-    """As few of a path's last parts as tell the models apart."""
+    """Names for the models, from as few of their paths' last parts as tell them apart."""
     for parts in (1, 2, 3):
-        if len(set(names := ["/".join(PurePath(s).parts[-parts:]) for s in sources])) == len(names):
+        names = ["/".join(PurePath(source).parts[-parts:]) for source in sources]
+        if len(set(names)) == len(names):
             return names
-    return [f"{source} ({number})" for number, source in enumerate(sources, start=1)]
+    return [f"{source} ({place})" for place, source in enumerate(sources, start=1)]
 
 
-def side_by_side(models: list[Results], names: list[str]) -> list[Row]:
-    """All rows, each with its `model`, its `label`, and its length as a `multiple` of 1×."""
+def side_by_side(models: Evaluations, names: list[str]) -> list[Row]:
+    """All the models' rows, each with its `model`, its `label`, and its length as a `multiple` of 1×."""
     rows = []
-    for found, name in zip(models, names, strict=True):
-        is_alone = len(found["series"]) == 1 and found["series"][0]["scaling"] in ("none", "auto")
-        for row in found["rows"]:
-            scaling = label(row["scaling"], row["fixed_factor"], found["pos"])
-            is_plain = scaling in (found["pos"], "unscaled") or (is_alone and row["scaling"] == "none")
-            keys = {"model": name, "label": name if is_plain else f"{name} + {scaling}"}
-            rows.append(keys | row | {"multiple": row["length"] / found["training_length"]})
-            if len(models) > 1:  # that was among one model's rows
-                rows[-1]["behind_best"] = None
+    for model, name in zip(models, names, strict=True):
+        for own_row in model["rows"]:
+            row = {"model": name, "label": name} | own_row
+            scaling = label(row["scaling"], row["fixed_factor"], model["pos"])
+            if scaling not in (model["pos"], "unscaled"):
+                row["label"] += f" + {scaling}"
+            row["multiple"] = row["length"] / model["training_length"]
+            if len(models) > 1:
+                row["behind_best"] = None  # that was among one model's rows
+            rows.append(row)
     return rows
 
 
-def mark_best(rows: list[Row], totals: list[dict[str, Totals]], metric: str, key: str) -> None:
-    """Set `behind_best` in each row, among those with the same `key`. Each row has its totals by metric."""
-    measured = [{key: row[key], "row": row} | found for row, found in zip(rows, totals, strict=True) if found]
-    for column in grouped(measured, key).values():
-        for cell, is_behind in zip(column, behind_best([cell[metric] for cell in column]), strict=True):
-            cell["row"]["behind_best"] = is_behind
-
-
 def across(rows: list[Row]) -> str:
-    """Lengths are in tokens or in multiples of 1×, whichever lines the models up in fewer columns."""
-    return min(("length", "multiple"), key=lambda key: len(grouped(rows, key)))
+    """The key of the columns: `length` or `multiple`, whichever lines the models up in fewer."""
+    return min("length", "multiple", key=lambda key: len(grouped(rows, key)))
 
 
 def columns(
     rows: list[Row], metric: str, form: str, interval: bool = True
 ) -> tuple[list[str], list[list[str]]]:
-    form_of_length = "{:,}" if across(rows) == "length" else "{:.3g}×"
-    header, cells = pivot(rows, metric, form, across(rows), head=form_of_length.format, interval=interval)
+    """The header and cells of a table of one metric, with a column for each length."""
+    key = across(rows)
+    heads = {"length": "{:,}", "multiple": "{:.3g}×"}
+    header, cells = pivot(rows, metric, form, key, head=heads[key].format, interval=interval)
     return ["length →", *header[1:]], cells
 
 
-def main_metric(models: list[Results]) -> tuple[str, str, str]:
-    """Its key, its name and its format. Perplexity compares models only under one tokenizer."""
-    if models[0]["protocol"] == "task":
-        return "accuracy", "accuracy", ".1%"
-    if len({found["tokenizer_hash"] for found in models}) == 1:
-        return "ppl", "perplexity", ",.2f"
-    return "bpb", "bits per byte", ".3f"
+def mark_best(rows: list[Row], totals: list[dict[str, Totals]], metric: str, key: str) -> None:
+    """Set `behind_best` in each measured row, among those with the same `key`. `totals` go with the rows."""
+    by_column: dict[float, dict[int, Totals]] = defaultdict(dict)
+    for index, row in enumerate(rows):
+        if totals[index]:
+            by_column[row[key]][index] = totals[index][metric]
+    for column in by_column.values():
+        for index, is_behind in zip(column, behind_best(list(column.values())), strict=True):
+            rows[index]["behind_best"] = is_behind
 
 
-def share_a_text(models: list[Results]) -> bool:
-    return any(
-        len({found.get(key) or id(found) for found in models}) == 1 for key in ("data_hash", "text_hash")
-    )
-
-
-def caveat(models: list[Results]) -> str | None:
+def caveat(models: Evaluations) -> str | None:
+    """Why the models' numbers are not quite comparable, if they are not."""
     if not share_a_text(models):
         return "each model has its own text, so only their ratios to 1× compare. Give them one with --data"
-    keys = ("tokenizer_hash", "stride", "max_tokens")
-    if len({(*map(found.get, keys), max(row["length"] for row in found["rows"])) for found in models}) > 1:
+    longest = {max(grouped(model["rows"], "length")) for model in models}
+    if len(longest) > 1 or not _agree(models, "tokenizer_hash", "stride", "max_tokens"):
         return "the models differ in tokenizer or lengths, so each is scored on its own sample of the text"
     return None
 
 
-def conclusion(models: list[Results], rows: list[Row]) -> str:
-    """The best lines at the longest length, and what length does to the best and to the first."""
-    metric, _, _ = main_metric(models)
-    scored = [row for row in rows if row[metric] is not None]
-    if not scored:
+def conclusion(models: Evaluations, rows: list[Row]) -> str:
+    """Sentences on who is best at the longest length, and on what length does to each row there."""
+    metric = main_metric(models).key
+    key = across(rows)
+    by_column = grouped([row for row in rows if row[metric] is not None], key)
+    if not by_column:
         return "Nothing could be measured. The notes below say why."
-    key = across(rows) if len(models) > 1 else "length"
-    by_place = grouped(scored, key)
-    last = by_place[max(by_place)]
-    lines = [_ranking(models, last, key)]
-    if len(models) > 1 and len(by_place) > 1 and share_a_text(models):
-        lines.insert(0, _ranking(models, by_place[min(by_place)], key))
-    if len(last) > 3:
-        best = _best_first(last, metric)[0]
-        last = [best] if best is last[0] else [best, last[0]]
-    return "\n".join([*lines, *filter(None, map(_gains, last))])
+    last = by_column[max(by_column)]
+    sentences = [_ranking(models, last, key)]
+    if len(models) > 1 and len(by_column) > 1 and share_a_text(models):
+        sentences.insert(0, _ranking(models, by_column[min(by_column)], key))
+    if len(last) > 3:  # too many to tell of, so only the best and the first are
+        first, best = last[0], _best_first(last, metric)[0]
+        last = [best]
+        if first is not best:
+            last.append(first)
+    sentences += filter(None, map(_gains, last))
+    return "\n".join(sentences)
 
 
-def _ranking(models: list[Results], column: list[Row], key: str) -> str:
+def _ranking(models: Evaluations, column: list[Row], key: str) -> str:
     """A sentence on one column of the table. It names a winner only where the intervals show one."""
     metric, name, form = main_metric(models)
-    place = column[0][key]
-    at = f"{place:,} tokens" if key == "length" else f"{place:.3g}× of each model's own length"
+    length, multiple = column[0]["length"], column[0]["multiple"]
     if len(models) == 1:
-        at += f" ({place / models[0]['training_length']:.3g}×)"
+        at = f"At {length:,} tokens ({multiple:.3g}×)"
+    elif key == "length":
+        at = f"At {length:,} tokens"
+    else:
+        at = f"At {multiple:.3g}× of each model's own length"
     if not share_a_text(models):
-        return f"At {at}:"
+        return f"{at}:"
 
     def value(row: Row) -> str:
-        return shown(row, metric, form, interval=False)
+        return number(row[metric], form)
 
     best, *others = _best_first(column, metric)
     if not others:
-        return f"At {at}, the {name} of {best['label']} is {value(best)}."
+        return f"{at}, the {name} of {best['label']} is {value(best)}."
     if any(row.get(f"{metric}_low") is None for row in column):
         ends = " to ".join(f"{value(row)} ({row['label']})" for row in (best, others[-1]))
-        return f"At {at}, {name} runs from {ends}. One document gives no interval, and so no winner."
-    tied = [best, *(row for row in others if not _is_behind(row, best, metric))]
-    if len(tied) == 1:
-        return f"At {at}, {best['label']} has the best {name}: {value(best)}."
+        return f"{at}, {name} runs from {ends}. One document gives no interval, and so no winner."
+    tied = [row for row in others if not _is_behind(row, best, metric)]
+    if not tied:
+        return f"{at}, {best['label']} has the best {name}: {value(best)}."
+    labels = listing([row["label"] for row in (best, *tied)])
     values = " to ".join(dict.fromkeys([value(best), value(tied[-1])]))
-    return f"At {at}, {listing([row['label'] for row in tied])} tie in {name}, within the noise: {values}."
+    return f"{at}, {labels} tie in {name}, within the noise: {values}."
 
 
 def _best_first(rows: list[Row], metric: str) -> list[Row]:
@@ -128,6 +152,7 @@ def _best_first(rows: list[Row], metric: str) -> list[Row]:
 
 
 def _is_behind(row: Row, best: Row, metric: str) -> bool:
+    """Whether an interval shows the row to be worse than the best."""
     if row.get("behind_best") is not None:
         return row["behind_best"]
     # Results that were measured apart cannot be paired, so their own intervals must not overlap.
@@ -139,31 +164,30 @@ def _is_behind(row: Row, best: Row, metric: str) -> bool:
 
 
 def _gains(row: Row) -> str:
-    """Past 1× every target has a full context, which is a gain for free. `window` shows its size."""
-    changes = []
+    """A sentence on a row's perplexity against that at 1× and that under `window`, if it has either.
+
+    Past 1× every target has a full context, which is a gain for free. `window` shows the size of that gain.
+    """
+    clauses = []
     for key, baseline in (("ratio", "at 1×"), ("versus_window", "under window")):
         if row.get(key) in (None, 1):
             continue
-        changes.append(f"{change(row[key])} than {baseline}")
-        if row[f"{key}_low"] is not None and row[f"{key}_low"] <= 1 <= row[f"{key}_high"]:
-            changes[-1] += ", which is within the noise"
-    if not changes:
+        clause = f"{change(row[key])} than {baseline}"
+        low, high = row[f"{key}_low"], row[f"{key}_high"]
+        if low is not None and low <= 1 <= high:
+            clause += ", which is within the noise"
+        clauses.append(clause)
+    if not clauses:
         return ""
-    return f"With {row['label']}, perplexity is {', and '.join(changes)}."
+    return f"With {row['label']}, perplexity is {', and '.join(clauses)}."
 
 
-def draw(models: list[Results], rows: list[Row]) -> Any:
-    metric, name, _ = main_metric(models)
-    metrics = {metric: name} | (
-        {"ratio": "perplexity relative to 1×"} if any(r.get("ratio") for r in rows) else {}
-    )
-    figure, panels = new_figure(len(metrics), width=4.6, height=3.9 + 0.12 * len(grouped(rows)))
-    for axes, (key, title) in zip(panels, metrics.items(), strict=True):
-        values = [row[key] for row in rows if row.get(key) is not None]
-        top = min(max(values), 2.5 * min(values)) if key != "accuracy" else 1
-        plot_lines(axes, rows, across(rows), key, ceiling=top)
-        margin = 0.1 * (top - min(values)) + 1e-3
-        axes.set(ylabel=title, ylim=(min(values) - margin, top + margin))
-        doubling_axis(axes, "context (tokens)" if across(rows) == "length" else "context (multiples of 1×)")
-    legend(figure, panels[0], loc="outside lower center", ncols=2)
-    return figure
+def labelled(results: dict[str, Any], key: str = "rows") -> list[Row]:
+    """One model's `rows` or `series`, each with the `label` of its scaling."""
+    return [
+        row | {"label": label(row["scaling"], row["fixed_factor"], results["pos"])} for row in results[key]
+    ]
+
+
+def as_multiple(length: int, results: dict[str, Any]) -> str:
+    return f"{length / results['training_length']:.3g}×"

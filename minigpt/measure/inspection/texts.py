@@ -12,20 +12,18 @@ import torch
 
 from minigpt.data import Tokenizer
 from minigpt.data.cache import digest
-from minigpt.loading import Model, is_path, opened, run_of, why_not_ours
-from minigpt.measure.driver import LARGE, evaluation_data
+from minigpt.loading import Model
+from minigpt.measure.driver import Results
 from minigpt.measure.inspection.positions import attention_rows, position_figures
-from minigpt.measure.plan import as_trained, label, plan_lengths
-from minigpt.measure.room import require_window
+from minigpt.measure.plan import is_plain_rope, label, plan_lengths, plan_series
+from minigpt.measure.subject import Subject
 from minigpt.model.loss import token_losses
 from minigpt.model.transformer import Transformer
 from minigpt.options import InspectOptions, MeasureOptions, takes
-from minigpt.runs.folder import Run, home_of
 from minigpt.support.devices import seeded
-from minigpt.support.errors import Incomplete, UserError, note
-from minigpt.support.files import write_atomically
+from minigpt.support.errors import UserError, note
 from minigpt.support.lock import require_free
-from minigpt.support.pages import Displayed, framed, page
+from minigpt.support.pages import framed, page
 from minigpt.support.tables import table
 
 EXAMPLES = ("the dog bit the man", "the man bit the dog")
@@ -37,8 +35,15 @@ PRINTED = 60  # tokens of each text
 FAINTEST = 1e-4  # a weight that is shown
 
 
-class Inspection(Displayed):
+class Inspection(Results):
+    kind = "inspection"
     page = ""
+
+    def files(self) -> dict[str, bytes | str]:
+        return {PAGE: self.page}
+
+    def _saved_in(self, folder: Path | None) -> None:
+        self["page"] = folder and str(folder / PAGE)
 
     def summary(self) -> str:
         texts = [text for text in self["texts"] if not text["is_held_out"]]
@@ -87,19 +92,21 @@ def inspect(model: Model, *texts: str | list[str], options: InspectOptions) -> I
         text=tuple(t for x in texts for t in (x if isinstance(x, list | tuple) else [x]))
     ).text
     strings = [*given, *options.text]
-    loaded, tokenizer = opened(model, options.device)
-    loaded.settings = as_trained(loaded.settings, options)
-    run, scaled = run_of(loaded.source) if loaded.source else None, _scaled(loaded, options)
-    encoded = tokenizer.encode_batch(strings) if strings else _examples(loaded, tokenizer, run)
+    subject = Subject(model, options)
+    loaded, tokenizer, scaled = subject.model, subject.tokenizer, _scaled(subject, options)
+    encoded = tokenizer.encode_batch(strings) if strings else _examples(subject)
     sequences = [[tokenizer.start_id, *ids] for ids in encoded]
     for ids in sequences:
         if reason := loaded.why_too_long(len(ids)):
             raise UserError(f"a text has {len(ids):,} tokens with the start token, and {reason}. Shorten it.")
-    sequences += _held_out(loaded, tokenizer, run, options.length)
-    require_window(loaded, max(map(len, sequences)), "Give a shorter --text or --length.")
+    sequences += _held_out(subject, options.length)
+    subject.require_window(max(map(len, sequences)), "Give a shorter --text or --length.")
     name = digest(sequences, list(scaled), options.train_length)[:6]
-    own = home_of(loaded.source, run) / "inspections" / name if is_path(model) else None
-    path = _free_page(Path(options.out).expanduser() if options.out else own)
+    folder = subject.home and subject.home / "inspections" / name
+    if options.out:
+        folder = Path(options.out).expanduser()
+    if folder:
+        _require_free(folder)
 
     title = "/".join(Path(loaded.source).parts[-2:])  # a page is for sharing, so it holds no whole path
     maps = len(scaled) * len(sequences) * loaded.settings.layers * loaded.settings.heads
@@ -114,10 +121,7 @@ def inspect(model: Model, *texts: str | list[str], options: InspectOptions) -> I
     results = Inspection(
         model=loaded.source, pos=s.pos, training_length=s.context, scalings=list(scaled), texts=found
     )
-    results |= {
-        "conclusion": _conclusion(found[: len(encoded)], next(iter(scaled))),
-        "page": path and str(path),
-    }
+    results |= {"conclusion": _conclusion(found[: len(encoded)], next(iter(scaled)))}
     shown = {
         "scalings": list(scaled),
         "texts": found,
@@ -126,54 +130,51 @@ def inspect(model: Model, *texts: str | list[str], options: InspectOptions) -> I
         "faintest": FAINTEST,
     }
     results.page = page("inspect.html", title=title, results=results, data=shown, figures=figures)
-    if path:
-        try:
-            path.parent.mkdir(parents=True, exist_ok=True)
-            write_atomically(path, results.page)
-        except OSError as error:
-            results["page"] = None
-            reason = f"the page could not be saved as {path} ({error.strerror})."
-            raise Incomplete(f"{reason} Make room, or give another folder with --out.", results) from error
+    results.save(folder)
     return results
 
 
-def _scaled(model: Transformer, options: InspectOptions) -> dict[str, Transformer]:
-    s, names = model.settings, list(options.scalings)
+def _scaled(subject: Subject, options: InspectOptions) -> dict[str, Any]:
+    """The model under each scaling of the page, by its label."""
+    settings, names = subject.settings, list(options.scalings)
     if not names:
-        extends = s.takes_scalings and s.rope_scaling == "none"
-        names = [s.rope_scaling, *["yarn"] * extends, *["auto"] * (extends and not why_not_ours(model))]
-    factors = {name: options.factor if s.resolved(name).uses_factor else None for name in names}
-    if options.factor is not None and all(factor is None for factor in factors.values()):
-        raise UserError("--factor needs a RoPE model and a scaling that takes one, as in --scalings yarn.")
-    return {label(name, factor, s.pos): model.scaled(name, factor) for name, factor in factors.items()}
+        names = [settings.rope_scaling]
+        if is_plain_rope(settings):
+            names.append("yarn")
+            if isinstance(subject.model, Transformer):
+                names.append("auto")
+    factors = [] if options.factor is None else [options.factor]
+    return {
+        label(name, factor, settings.pos): subject.model.scaled(name, factor)
+        for name, factor in plan_series(settings, names, factors)
+    }
 
 
-def _examples(model: Transformer, tokenizer: Tokenizer, run: Run | None) -> list[list[int]]:
+def _examples(subject: Subject) -> list[list[int]]:
     """Our two sentences or, if the model cannot read them, some of its own text in two orders."""
+    model = subject.model
     with suppress(UserError):  # the tokenizer may lack a letter
-        encoded = tokenizer.encode_batch(list(EXAMPLES))
+        encoded = subject.tokenizer.encode_batch(list(EXAMPLES))
         if not model.why_too_long(1 + max(map(len, encoded))):
             return encoded
-    if run is None:
+    if subject.run is None:
         raise UserError(f"this model cannot read “{EXAMPLES[0]}”. Give a text that it can, with --text.")
-    store = evaluation_data(run, MeasureOptions(), tokenizer).store
+    store = subject.choose_text(MeasureOptions()).store
     document = store.document(int(np.diff(store.offsets).argmax()))
     ids = document[1 : min(EXAMPLE_TOKENS, model.settings.context)].tolist()
     return [ids, ids[len(ids) // 2 :] + ids[: len(ids) // 2]]
 
 
-def _held_out(
-    model: Transformer, tokenizer: Tokenizer, run: Run | None, asked: str | None
-) -> list[list[int]]:
+def _held_out(subject: Subject, asked: str | None) -> list[list[int]]:
     """A passage long enough to show what happens past the training length."""
-    s, is_small = model.settings, sum(p.numel() for p in model.parameters()) < LARGE
-    if str(asked) == "0" or (asked is None and not (run and is_small)):
+    model, s = subject.model, subject.settings
+    if str(asked) == "0" or (asked is None and (subject.is_large or not subject.run)):
         return []
     [length] = plan_lengths([asked or ("1x" if model.why_too_long(2 * s.context) else "2x")], s.context)
     try:
         if reason := model.why_too_long(length):
             raise UserError(f"{reason}.")
-        data = evaluation_data(run, MeasureOptions(), tokenizer)
+        data = subject.choose_text(MeasureOptions())
         if data.task:
             return [data.task.examples(length, 0, range(1), held_out=True)[0][0, :length].tolist()]
         longest = data.store.document(int(np.diff(data.store.offsets).argmax()))
@@ -187,11 +188,10 @@ def _held_out(
         return []
 
 
-def _free_page(folder: Path | None) -> Path | None:
-    if folder:
-        is_ours = (folder / PAGE).is_file() and MARK in (folder / PAGE).read_bytes()
-        require_free(folder, "inspection", [] if is_ours else [PAGE])
-    return folder and folder / PAGE
+def _require_free(folder: Path) -> None:
+    """Refuse to replace a page that `inspect` did not write."""
+    is_ours = (folder / PAGE).is_file() and MARK in (folder / PAGE).read_bytes()
+    require_free(folder, "inspection", [] if is_ours else [PAGE])
 
 
 def _losses(scaled: dict[str, Transformer], tokenizer: Tokenizer, ids: list[int]) -> dict[str, Any]:

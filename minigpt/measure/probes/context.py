@@ -9,10 +9,10 @@ from torch import Tensor
 
 from minigpt.data import Tokenizer
 from minigpt.data.tasks import why_too_short
-from minigpt.measure.driver import EvaluationData
 from minigpt.measure.plan import Series, label
 from minigpt.measure.scoring import BATCH_TOKENS
 from minigpt.measure.statistics import mean_interval
+from minigpt.measure.subject import EvaluationData
 from minigpt.model.transformer import Transformer
 
 Findings = dict[str, Any]  # at least `rows` and `notes`
@@ -60,7 +60,9 @@ class ProbeContext:
         """Each scaling inside 1×: the model's own as trained, and others with the longest length's factor."""
         own, longest = self.model.settings.layout.rope.scaling, self.lengths[-1]
         return [
-            self._cell(line, self.inside, self.inside if line.scaling == own else longest)
+            self._cell(
+                line, self.inside, self.inside if self.model.settings.resolved(line.name) == own else longest
+            )
             for line in self.series
         ]
 
@@ -69,7 +71,7 @@ class ProbeContext:
         if length != scaled_for:  # the factor is not this length's own
             keys["fixed_factor"] = keys["factor"]
         keys["label"] = label(line.name, keys["fixed_factor"], self.model.settings.pos)
-        scaling = line.scaling_at(self.model.settings, length)
+        scaling = line.cell(self.model.settings, length).scaling
         keys["resolved"] = str(scaling)
         return Cell(self.model.scaled(scaling, keys["factor"]), length, keys)
 

@@ -2,26 +2,25 @@
 
 import itertools
 import json
+from functools import partial
 from typing import Any
 
 import torch
 
 from minigpt.data.cache import digest
 from minigpt.loading import Model, why_not_ours
-from minigpt.measure.cost import Passes, Work, describe_plan
-from minigpt.measure.driver import Measurement, checked_out, delivered, saved
-from minigpt.measure.evaluation.display import auto_notes, model_and_text, named
-from minigpt.measure.evaluation.evaluate import NOT_FINITE
+from minigpt.measure.cost import Part, Passes, describe_plan
+from minigpt.measure.driver import NOT_FINITE, Measurement, Results, checked_out
+from minigpt.measure.evaluation.display import auto_notes, model_and_text
+from minigpt.measure.evaluation.plots import named
 from minigpt.measure.plan import plan_lengths
 from minigpt.measure.probes import attention, decoding, frequencies, order, pairs, passkey, position, recall
 from minigpt.measure.probes.context import Findings, NotApplicable, ProbeContext
-from minigpt.measure.room import require_window
 from minigpt.options import DEFAULT_PROBES, ProbeOptions, takes
 from minigpt.settings import require_few_tokens
 from minigpt.support.devices import seeded
 from minigpt.support.errors import UserError
 from minigpt.support.figures import as_png
-from minigpt.support.pages import Displayed
 
 SAMPLES, SAMPLES_IF_LARGE = 32, 4
 MODULES = {
@@ -29,11 +28,13 @@ MODULES = {
     **{"attention": attention, "recall": recall, "passkey": passkey, "decoding": decoding},
 }
 NEEDS_OUR_LAYERS = ("position", "bands", "attention", "decoding")
-SMALLER = "give fewer --probes, fewer --lengths (such as 1x 2x), fewer --scalings, or --samples 2"
 SENTENCE, SENTENCE_LENGTHS = 25, 40  # for the estimate: its tokens, and how many lengths there are
 
 
-class Probed(Displayed):
+class Probed(Results):
+    kind = "probe"
+    how_to_shorten = "give fewer --probes, fewer --lengths (such as 1x 2x), fewer --scalings, or --samples 2"
+
     def summary(self) -> str:
         if "plan" in self:
             return describe_plan(self)
@@ -53,6 +54,9 @@ class Probed(Displayed):
             parts.append("\n".join(filter(None, lines)))
         return "\n\n".join(parts + ([f"JSON and plots: {self['folder']}"] if self["folder"] else []))
 
+    def files(self) -> dict[str, bytes | str]:
+        return super().files() | _plots(self)
+
     def _rows(self) -> list[dict[str, Any]]:
         return [
             {"probe": name} | row for name, findings in self["probes"].items() for row in findings["rows"]
@@ -68,25 +72,33 @@ def probe(model: Model, *, options: ProbeOptions) -> Probed:
     names = list(dict.fromkeys(options.probes or DEFAULT_PROBES))
     own = None if options.pairs is None else pairs.given_pairs(options.pairs, options.encoding)
     out = checked_out(options.out, "probe", [f"{name}.png" for name in names])
-    m = Measurement("probe", model, options)
+    m = Measurement(model, options, reads_text=names != ["passkey"])
     distances = plan_distances(options.distances, m.model.settings.context)
     m.tokenizer.encode_batch(list(itertools.chain(*own or [])))  # refuses what it cannot represent
     samples = options.samples or (SAMPLES_IF_LARGE if m.is_large else SAMPLES)
     require_few_tokens(samples, m.lengths[-1], "--samples", "--lengths")
     if "passkey" in names and not m.model.why_too_long(m.lengths[-1]):  # no document limits its length
-        require_window(m.model, m.lengths[-1], "Lower --lengths.")
+        m.require_window(m.lengths[-1])
     context = ProbeContext(
         m.model, m.tokenizer, m.data, m.series, m.lengths, m.inside, samples, distances, own
     )
-    work = Work(m.model, {name: _passes(name, context, m.is_large) for name in names}, SMALLER)
-    if options.dry_run:
-        return Probed(m.plan(work))
-    source = options.pairs if isinstance(options.pairs, str | None) else "the given list"
-    found = {"lengths": m.lengths, "samples": samples, "pairs": source, "pairs_hash": own and digest(own)}
-    found |= {"inside_length": m.inside, "notes": m.notes}
-    results = m.results(found | {"probes": m.do(work, lambda name: _measure(name, context), own)})
-    folder = out or m.own_folder(results, [names, samples, distances, own])
-    return delivered(Probed(saved(results, folder, "probe", _plots)))
+    parts = {
+        name: Part(partial(_measure, name, context), _passes(name, context, m.is_large), name == "decoding")
+        for name in names
+    }
+
+    def assemble(findings: dict[str, Findings]) -> dict[str, Any]:
+        return {
+            "lengths": m.lengths,
+            "samples": samples,
+            "pairs": options.pairs if isinstance(options.pairs, str | None) else "the given list",
+            "pairs_hash": own and digest(own),
+            "inside_length": m.inside,
+            "notes": m.notes,
+            "probes": findings,
+        }
+
+    return m.carry_out(Probed, parts, assemble, [names, samples, distances, own], out)
 
 
 def _passes(name: str, c: ProbeContext, is_large: bool) -> list[Passes]:

@@ -1,0 +1,168 @@
+"""The table that `evaluate` fills: a row for each series at each length, on a text or on a task."""
+
+import hashlib
+import itertools
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from dataclasses import is_dataclass
+from functools import cache, partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+from minigpt.data.tasks import Task, why_too_short
+from minigpt.measure.cost import Part, Passes
+from minigpt.measure.driver import NOT_FINITE, Measurement
+from minigpt.measure.evaluation.comparison import mark_best
+from minigpt.measure.evaluation.display import Evaluation
+from minigpt.measure.plan import Cell, Series, label
+from minigpt.measure.scoring import held_out_examples, score_answers
+from minigpt.measure.statistics import Totals
+from minigpt.model.language_model import LanguageModel
+from minigpt.model.transformer import Transformer
+from minigpt.options import EvaluateOptions
+from minigpt.support.devices import seeded
+from minigpt.support.errors import UserError
+from minigpt.support.tables import Row
+
+
+class Grid(ABC):
+    """The cells of one model's evaluation. A subclass says how a cell is scored and what its row holds."""
+
+    main_metric: str  # by which the best row of a column is marked
+    metrics: tuple[str, ...]  # the keys that every row has, measured or not
+    passes: dict[int, list[Passes]]  # what a cell of each length runs
+    sampling: dict[str, Any]  # the protocol, the stride and the most targets
+
+    def __init__(
+        self, measurement: Measurement, options: EvaluateOptions, why_too_short: Callable[[int], str | None]
+    ) -> None:
+        self.measurement = measurement
+        self.options = options
+        self.settings = measurement.settings
+        self.obstacles = {
+            n: measurement.model.why_too_long(n) or why_too_short(n) for n in measurement.lengths
+        }
+        self.lengths = [length for length, obstacle in self.obstacles.items() if not obstacle]
+        self.cells = [series.cell(self.settings, n) for series in measurement.series for n in self.lengths]
+        self.totals: list[dict[str, Totals]] = []  # each row's sums by document, under the metric's key
+
+    @abstractmethod
+    def score(self, model: LanguageModel, length: int) -> dict[str, Any]:
+        """The outcome of one cell. The model is under the cell's scaling."""
+
+    @abstractmethod
+    def results(self, outcomes: dict[Cell, Any]) -> dict[str, Any]:
+        """The rows, series and notes that follow from the outcome of each cell."""
+
+    def evaluate(self, out: Path | None) -> Evaluation:
+        """Measure the cells and save the results.
+
+        Many cells are one computation, such as all those with a factor of 1, or `dynamic` and `ntk` at one
+        length. These share a part of the work, which is named after the first of them.
+        """
+        parts, part_of_cell = {}, {}
+        names: dict[object, str] = {}
+        for cell in dict.fromkeys(self.cells):
+            model = self.measurement.model.scaled(cell.scaling, cell.factor)
+            passes = self.passes[cell.length]
+            computation = cell.length, *(_fingerprint(model, n) for n in sorted({p.length for p in passes}))
+            if computation not in names:
+                names[computation] = self._name(cell)
+                parts[self._name(cell)] = Part(partial(self.score, model, cell.length), passes)
+            part_of_cell[cell] = names[computation]
+
+        def assemble(outcomes: dict[str, Any]) -> dict[str, Any]:
+            return self.sampling | self.results({cell: outcomes[name] for cell, name in part_of_cell.items()})
+
+        request = [self.sampling["stride"], self.sampling["max_tokens"]]
+        if self.options.stride:  # short windows keep a given stride, and not the default one
+            request.append("given")
+        return self.measurement.carry_out(Evaluation, parts, assemble, request, out)
+
+    def _name(self, cell: Cell) -> str:
+        name = label(str(cell.scaling), None, self.settings.pos)
+        if cell.factor:
+            name += f" ×{cell.factor:.12g}"
+        return f"{name} at {cell.length:,}"
+
+    def rows(self, measured: Callable[[Series, int], Row | None]) -> list[Row]:
+        """Every row. `measured` gives a cell's metrics, note and `totals`, or None if they are not finite."""
+        rows = []
+        for series, length in itertools.product(self.measurement.series, self.obstacles):
+            row = series.keys(self.settings, length) | dict.fromkeys(self.metrics)
+            if self.obstacles[length]:
+                row["note"] = self.obstacles[length]
+            else:
+                row |= measured(series, length) or {"note": NOT_FINITE}
+            self.totals.append(row.pop("totals", {}))
+            rows.append(row)
+        mark_best(rows, self.totals, self.main_metric, "length")
+        return rows
+
+
+class TaskGrid(Grid):
+    """Accuracy on a task's held-out examples, which are made to each length."""
+
+    main_metric = "accuracy"
+    metrics = (
+        *("accuracy", "accuracy_low", "accuracy_high", "exact"),
+        *("loss", "ppl", "bpb", "tokens", "examples", "behind_best"),
+    )
+
+    def __init__(self, measurement: Measurement, options: EvaluateOptions, task: Task) -> None:
+        if options.protocol != "same-targets" or options.stride:
+            raise UserError("a task is scored on its answers. Leave out --protocol and --stride.")
+        super().__init__(measurement, options, why_too_short)
+        self.sampling = {
+            "protocol": "task",
+            "stride": None,
+            "max_tokens": options.max_tokens,
+            "chance": task.chance,
+        }
+        # The longest come first, since they are the likeliest to be refused as too many tokens.
+        self.examples = {n: held_out_examples(task, n, options.max_tokens) for n in reversed(self.lengths)}
+        self.passes = {n: [Passes(len(tokens), n)] for n, (tokens, _) in self.examples.items()}
+
+    def score(self, model: LanguageModel, length: int) -> dict[str, Any]:
+        return score_answers(
+            model, self.measurement.tokenizer, self.examples[length], self.options.batch_size
+        )
+
+    def results(self, outcomes: dict[Cell, Any]) -> dict[str, Any]:
+        def measured(series: Series, length: int) -> Row | None:
+            row = dict(outcomes[series.cell(self.settings, length)], note="")
+            if not math.isfinite(row["loss"]):
+                return None
+            row["totals"] = {"accuracy": Totals(*np.array(row.pop("mistakes")))}
+            return row
+
+        series = [{"scaling": name, "fixed_factor": factor} for name, factor in self.measurement.series]
+        return {"rows": self.rows(measured), "series": series, "notes": self.measurement.notes}
+
+
+@torch.inference_mode()
+def _fingerprint(model: LanguageModel, length: int) -> str:
+    """All that a scaling does at this length. Under equal fingerprints, the same weights compute the same."""
+    if not isinstance(model, Transformer):  # transformers has only scalings of the frequencies
+        rope = model.settings.layout.rope
+        return _described(rope.scaling.frequencies(rope.parameters(length)))
+    with seeded(model.device):
+        plans = model.plan(torch.arange(length, device=model.device), length)
+    return str(list(map(cache(_described), plans)))  # layers often share a plan
+
+
+def _described(value: Any) -> str:
+    """A plan, or a piece of one, as text. Its functions are left out, since no scaling changes them."""
+    if isinstance(value, torch.Tensor):
+        return hashlib.sha256(value.cpu().numpy().tobytes()).hexdigest()
+    if is_dataclass(value):
+        value = list(vars(value).values())
+    if isinstance(value, list | tuple):
+        return str(list(map(_described, value)))
+    if callable(value):
+        return ""
+    return repr(value)

@@ -1,0 +1,238 @@
+"""Perplexity on a text: the windows of each length, and the metrics of each row."""
+
+import itertools
+import math
+from collections import Counter
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from minigpt.measure import protocols
+from minigpt.measure.cost import Passes
+from minigpt.measure.driver import Measurement
+from minigpt.measure.evaluation.grid import Grid
+from minigpt.measure.plan import SAME_TARGETS, Cell, Series, default_stride
+from minigpt.measure.scoring import Score, score
+from minigpt.measure.statistics import Totals, mean_interval, usable_length
+from minigpt.model.language_model import LanguageModel
+from minigpt.options import EvaluateOptions
+from minigpt.positions.layout import layer_kinds
+from minigpt.support.errors import UserError
+from minigpt.support.tables import Row
+
+FEW_TARGETS = 500
+MOST_WINDOWS = 2_000_000
+
+
+class TextGrid(Grid):
+    """Perplexity under a protocol. docs/evaluation.md explains each metric.
+
+    Beside the cells that were asked for, it measures those that they are compared with: the model as it is at
+    1× (the baseline), each cell's scaling at 1×, and the scaling `window` at the longest length.
+    """
+
+    main_metric = "ppl"
+    metrics = (
+        *("loss", "ppl", "bpb", "tokens", "documents", "ppl_low", "ppl_high"),
+        *("ratio", "ratio_low", "ratio_high", "ppl_inside", "versus", "versus_low", "versus_high"),
+        *("versus_window", "versus_window_low", "versus_window_high", "behind_best"),
+        *("far_loss", "rest_loss", "far_tokens", "bpb_low", "bpb_high"),
+    )
+
+    def __init__(self, measurement: Measurement, options: EvaluateOptions, shortest_1x: int | None) -> None:
+        """Models that are compared share their targets by sharing `shortest_1x`, which sets the stride."""
+        self.data = measurement.data
+        super().__init__(measurement, options, self._why_too_short)
+        self.trained = self.settings.context
+        # The text may hold longer windows than the model reads. Its targets must not depend on the model.
+        self.longest_in_text = max((n for n in measurement.lengths if not self._why_too_short(n)), default=0)
+        self.longest = max(self.lengths, default=0)
+        self.stride, self.max_tokens = options.stride, options.max_tokens
+        if options.protocol == "same-targets":
+            longest = self.longest_in_text or measurement.lengths[-1]
+            self.stride = options.stride or default_stride(shortest_1x or self.trained, longest)
+            self.max_tokens = options.max_tokens or SAME_TARGETS
+        self.sampling = {"protocol": options.protocol, "stride": self.stride, "max_tokens": self.max_tokens}
+
+        self.window = None
+        if self.settings.is_unscaled:  # a scaling of the model's own would be lost under `window`
+            self.window = measurement.window_scaling
+        self.baseline = None
+        if not self._why_no_baseline():
+            self.baseline = Series(self.settings.rope_scaling).cell(self.settings, self.trained)
+            self.cells.append(self.baseline)
+            for series, length in itertools.product(measurement.series, self.lengths):
+                self.cells.append(series.cell(self.settings, self.trained, scaled_for=length))
+            if self.window and self.longest > self.trained:
+                self.cells.append(Series(self.window).cell(self.settings, self.longest))
+        self.windows = {length: self._windows(length) for length in {cell.length for cell in self.cells}}
+        self.passes = {length: self._passes(windows) for length, windows in self.windows.items()}
+
+    def _why_too_short(self, length: int) -> str | None:
+        most = self.data.sizes.max()
+        if length > most:
+            return f"the documents are too short: the longest has {most:,} tokens"
+        return None
+
+    def _why_no_baseline(self) -> str | None:
+        if self.trained > self.longest_in_text:
+            return "no length of 1× or more was measured"
+        if self.stride and self.stride > self.trained:
+            return "--stride is longer than 1×"
+        protocol = self.options.protocol
+        if protocol != "same-targets" and self.max_tokens and self.max_tokens < self.data.sizes.sum():
+            return f"under {protocol}, --max-tokens gives each length other targets"
+        return None
+
+    def _windows(self, length: int) -> list[protocols.Window]:
+        store, protocol, half = self.data.store, self.options.protocol, math.ceil(length / 2)
+        if protocol == "chunks":
+            windows = protocols.chunks(store, length)
+        elif protocol == "sliding":
+            windows = protocols.sliding(store, length, self.stride or half)
+        else:
+            windows = protocols.same_targets(store, length, self.longest_in_text, self.stride or 1)
+        share = min(1, (self.max_tokens or math.inf) / max(1, windows.targets))
+        if share * len(windows) > MOST_WINDOWS:
+            raise UserError(
+                f"this asks for over {MOST_WINDOWS:,} windows at one length. "
+                "Score fewer targets with --max-tokens, or raise --stride."
+            )
+        chosen = protocols.at_most(windows, self.max_tokens)
+        if protocol == "same-targets" and not self.options.stride:
+            # Even in a short window, every target has at least half of that length before it.
+            return [part for window in chosen for part in protocols.divided(window, half)]
+        return chosen
+
+    def _passes(self, windows: list[protocols.Window]) -> list[Passes]:
+        """What the windows cost. In the longest, every token is scored, for the loss by position."""
+        shapes = Counter((w.length, w.length if w.length == self.longest else w.scored) for w in windows)
+        return [Passes(count, *shape) for shape, count in shapes.items()]
+
+    def score(self, model: LanguageModel, length: int) -> dict[str, Any]:
+        total = score(
+            model,
+            self.data.store,
+            self.measurement.tokenizer,
+            self.windows[length],
+            self.options.batch_size,
+            by_position=length == self.longest,
+            is_far=partial(
+                protocols.far_targets, self.data.store, near=self.trained, far=self.longest_in_text
+            ),
+            start=self.data.start,
+        )
+        return vars(total)
+
+    def results(self, outcomes: dict[Cell, Any]) -> dict[str, Any]:
+        self.scores: dict[Cell | None, Score] = {}  # the finite ones
+        for cell, outcome in outcomes.items():
+            fields: dict[str, Any] = {name: np.array(value) for name, value in outcome.items()}
+            if np.isfinite(fields["nats"]).all():
+                self.scores[cell] = Score(**fields)
+        baseline = self.scores.get(self.baseline)
+        rows = self.rows(self._row)
+        return {
+            "baseline_ppl": baseline and baseline.ppl,
+            "rows": rows,
+            "series": [self._summary(series, rows) for series in self.measurement.series],
+            "notes": self._notes(),
+        }
+
+    def _score_of(self, series: Series, length: int, scaled_for: int | None = None) -> Score | None:
+        return self.scores.get(series.cell(self.settings, length, scaled_for))
+
+    def _row(self, series: Series, length: int) -> Row | None:
+        own = self._score_of(series, length)
+        if not own:
+            return None
+        far = int(own.far_targets)
+        row: Row = {
+            "loss": own.loss,
+            "ppl": own.ppl,
+            "bpb": own.bpb,
+            "tokens": own.tokens,
+            "documents": int(np.count_nonzero(own.targets)),
+            "far_tokens": far,
+            "note": self._short_documents(length),
+            "totals": {"ppl": Totals(own.nats, own.targets), "bpb": Totals(own.nats, own.bytes)},
+        }
+        row["ppl_low"], row["ppl_high"] = own.interval()
+        _, row["bpb_low"], row["bpb_high"] = mean_interval(own.nats / math.log(2), own.bytes)
+        if far:
+            row["far_loss"] = float(own.far_nats / far)
+        if far < own.tokens:
+            row["rest_loss"] = float((own.nats.sum() - own.far_nats) / (own.tokens - far))
+        if self.baseline:
+            inside = self._score_of(series, self.trained, scaled_for=length)
+            row["ppl_inside"] = inside and inside.ppl
+
+        rivals = {"ratio": self.scores.get(self.baseline)}
+        first = self.measurement.series[0]
+        if series != first:
+            rivals["versus"] = self._score_of(first, length)
+        if self.window:
+            rivals["versus_window"] = self._score_of(Series(self.window), length)
+        for key, rival in rivals.items():
+            if rival:
+                row[key] = own.ppl / rival.ppl
+                row[f"{key}_low"], row[f"{key}_high"] = own.interval(rival)
+        return row
+
+    def _short_documents(self, length: int) -> str:
+        """A row's note on the documents that cannot fill a window, if there are any."""
+        fate = "are scored with the context that they have"
+        if self.options.protocol == "same-targets":
+            length = self.longest_in_text
+            fate = "are left out at every length"
+        sizes = self.data.sizes
+        short = np.count_nonzero(sizes < length)
+        if short:
+            return f"{short:,} of {len(sizes):,} documents are too short for {length:,} tokens, and {fate}"
+        return ""
+
+    def _summary(self, series: Series, rows: list[Row]) -> Row:
+        """What results say of a series as a whole."""
+        ratios = {
+            row["length"]: row["ratio"] for row in rows if (row["scaling"], row["fixed_factor"]) == series
+        }
+        longest = self._score_of(series, self.longest)
+        bins = []
+        if longest and np.isfinite(longest.by_position).all():
+            bins = _in_bins(longest.by_position, self.trained)
+        return {
+            "scaling": series.name,
+            "fixed_factor": series.fixed_factor,
+            "usable_length": usable_length(ratios, self.trained),
+            "loss_by_position": bins,
+        }
+
+    def _notes(self) -> list[str]:
+        notes = list(self.measurement.notes)
+        if not self.baseline:
+            notes.append(f"there are no ratios to 1× and no usable length, since {self._why_no_baseline()}")
+        fewest = min((total.tokens for total in self.scores.values()), default=FEW_TARGETS)
+        if fewest < FEW_TARGETS:
+            notes.append(f"with only {fewest} targets, these numbers are mostly noise")
+        vocab_size = self.measurement.tokenizer.vocab_size
+        if any(total.ppl > vocab_size for total in self.scores.values()):
+            notes.append(f"a perplexity above {vocab_size:,} is worse than guessing evenly among the tokens")
+        if self.data.start is not None:
+            notes.append("every window begins with the start token, in place of its first token")
+        kinds = layer_kinds(self.settings.layout)
+        if len(self.measurement.series) > 1 and not any(kind.rotates and kind.is_scaled for kind in kinds):
+            notes.append(
+                "a scaling reaches only layers that do not rotate here, so frequencies change nothing"
+            )
+        return notes
+
+
+def _in_bins(losses: np.ndarray, trained: int) -> list[Row]:
+    """The mean loss in bins that widen with the position, so that far ones are not mere noise."""
+    edges = {round(trained * 2 ** (quarter / 4)) for quarter in range(-16, 100)}
+    stops = sorted(edge for edge in edges if 0 < edge < len(losses))
+    return [
+        {"start": start, "stop": stop, "loss": float(losses[start:stop].mean())}
+        for start, stop in itertools.pairwise([0, *stops, len(losses)])
+    ]
