@@ -96,7 +96,7 @@ def home(documents, tmp_path_factory):
         patch.setattr(session, "run_locally", in_this_process)
         patch.setattr("minigpt.measure.evaluation.plots.draw_all", lambda results: {})
         patch.setattr("minigpt.measure.probes.probing._plots", lambda results: {})
-        patch.setattr("minigpt.training.recorder.FolderRecorder.draw_loss", lambda self, pos: None)
+        patch.setattr("minigpt.training.recorder.Recorder.draw_loss", lambda self: None)
         patch.setattr("datasets.config.HF_DATASETS_CACHE", folder / "datasets")
         claims = json.dumps([dict.fromkeys(("id", "rule", "verdict", "parts"))])
         texts = {"claims.json": claims, "report.md": "A report", "results.csv": ""}

@@ -19,9 +19,8 @@ from minigpt.model.transformer import Transformer
 from minigpt.settings import ModelSettings, Settings
 from minigpt.support.tables import table
 from minigpt.support.timing import interleaved
-from minigpt.training.distributed import SummedLoss
-from minigpt.training.loop import with_compiled_blocks
-from minigpt.training.resolve import settled_precision
+from minigpt.training.gradients import SummedLoss
+from minigpt.training.hardware import settled_precision
 
 SHAPE = ModelSettings(layers=4, dim=128, heads=4, mlp_dim=352, context=256, tie_embeddings=False)
 VOCAB, BATCH = 2048, 8
@@ -43,7 +42,7 @@ def step(rounds: int = 30, compiled: bool = True, device: torch.device = CPU) ->
 
     def ours(pos: str = "rope", compiles: bool = False) -> Pass:
         model = Transformer(shape.replace(pos=pos), vocab).to(device)
-        loss = SummedLoss(with_compiled_blocks(model) if compiles else model, compiles)
+        loss = SummedLoss(model, compiles)
         return model, lambda: loss(inputs, targets, False)[0] / targets.numel()
 
     def peer(model: nn.Module, **keywords: bool) -> Pass:

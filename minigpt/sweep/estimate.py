@@ -19,11 +19,11 @@ from minigpt.support.tables import duration, table
 from minigpt.sweep.identity import identity
 from minigpt.sweep.jobs import Job, SweepState
 from minigpt.sweep.plan import Plan
-from minigpt.training.distributed import Gradients, ProcessGroup
+from minigpt.training.distributed import ProcessGroup
+from minigpt.training.gradients import SummedLoss, compute_gradients
+from minigpt.training.hardware import micro_batch_size, refuse_if_too_big, settled_precision
 from minigpt.training.loop import SAMPLED_TARGETS
-from minigpt.training.memory import micro_batch_size, refuse_if_too_big
 from minigpt.training.optimizer import Optimizer
-from minigpt.training.resolve import settled_precision
 
 # Guesses, since a dry run reads no text.
 VALIDATION_TOKENS = 250_000
@@ -55,6 +55,7 @@ class Estimator:
             rope_theta=Settings().rope_theta,
             vocab_size=_vocabulary(s),
             batch_size=rows,
+            micro_batch_size=rows,
             optimizer=s.optimizer,
             precision=settled_precision(s, self.device),
         )
@@ -66,7 +67,6 @@ class Estimator:
     def _time_a_step(self, s: Settings) -> float:
         refuse_if_too_big(s, s.vocab_size, self.device, 1)
         model = Transformer(s, s.vocab_size).to(self.device)
-        gradients = Gradients(model, ProcessGroup(self.device), s.batch_size, s.precision == "bf16")
         optimizer = Optimizer(model, s)
         tokens = torch.randint(s.vocab_size, (s.batch_size, s.context + 1), generator=torch.Generator())
         model.hidden(tokens[:1, :2].to(self.device))  # which may first build the kernels
@@ -76,9 +76,12 @@ class Estimator:
         try:
             while len(times) < 4 and sum(times) < 3:
                 began = time.perf_counter()
-                gradients.compute(tokens[:, :-1], tokens[:, 1:])
+                optimizer.zero_grad()
+                compute_gradients(
+                    SummedLoss(model), (tokens[:, :-1], tokens[:, 1:]), s, ProcessGroup(self.device)
+                )
                 optimizer.step(len(times) + 1)
-                gradients.clip(s.clip)  # last, since reading the norm waits for the device
+                optimizer.clip()  # last, since reading the norm waits for the device
                 times.append(time.perf_counter() - began)
         finally:
             torch.set_num_threads(threads)

@@ -32,7 +32,7 @@ from minigpt.sweep.identity import PATHS, find_folder, identity, local_contents,
 from minigpt.sweep.jobs import Job, read_receipt
 from minigpt.sweep.spec import Group, Request, Stage, Sweep
 from minigpt.training.defaults import Defaults, fitted_to_text, todays_defaults
-from minigpt.training.resolve import fine_tune_settings, new_settings, spelt_out
+from minigpt.training.resolve import run_settings, spelt_out
 
 Item = TypeVar("Item")
 MOST_RUNS = 10_000
@@ -172,9 +172,7 @@ class Plan:
             parent = self._outsider(given["init_from"])
 
         def settled(given: dict[str, Any], shape: ModelSettings | None) -> Settings:
-            if parent and shape:
-                return fine_tune_settings(given, shape, parent.run, self.defaults)
-            return new_settings(given, self.defaults)
+            return run_settings(given, shape, self.defaults)
 
         shape = parent.settings if parent else None
         s = settled(given, shape)

@@ -1,1 +1,1 @@
-"""The loop, the optimiser, several processes, and logging."""
+"""Training. `session.py` has `train`, `start.py` prepares a run, and `loop.py` takes its steps."""

@@ -32,12 +32,12 @@ class SmallText(BaseModel):
 
 
 class Defaults(BaseModel, extra="forbid"):
+    """A sweep's defaults.json holds one of these."""
+
     settings: Values
     adamw: Values  # with --optimizer adamw
     fine_tune: Values
-    fine_tune_slowdown: (
-        float  # a fine-tune's rate is that of the run which it first came from, divided by this
-    )
+    fine_tune_slowdown: float  # It divides the rate of the run that a fine-tune first came from.
     pretrained: Values  # for a fine-tune of an hf: model
     small_text: SmallText | None
     tasks: dict[str, Values]
@@ -60,7 +60,7 @@ def todays_defaults() -> Defaults:
 def fitted_to_text(
     s: Settings, given: Values, defaults: Defaults, size_of: Callable[..., int] = text_bytes
 ) -> Settings:
-    """Fewer steps and a smaller vocabulary for a small text, which would be learnt by heart."""
+    """Give a small text, which would be learnt by heart, fewer steps and a smaller vocabulary."""
     rule = defaults.small_text
     is_whole_corpus = is_named_corpus(s.data) and s.max_data_mb is None
     if rule is None or is_whole_corpus or find_task(s.data):
@@ -73,6 +73,7 @@ def fitted_to_text(
     bytes_per_step = s.batch_size * s.context / rule.training_tokens_per_byte
     enough = max(s.steps * bytes_per_step, rule.bytes_for_the_whole_vocabulary)
     size = size_of(DataSettings(**s.part(DataSettings)), most=math.ceil(1.1 * enough))
+
     steps = s.copy_drill + max(FEWEST_STEPS, round(size / bytes_per_step))
     share = (size / rule.bytes_for_the_whole_vocabulary) ** rule.vocabulary_exponent
     fitted: Values = {}

@@ -1,105 +1,87 @@
 """The training loop."""
 
 import math
-import time
-from collections.abc import Callable
-from typing import Any
+import signal
+from time import perf_counter
 
-import torch
+from torch import nn
 
-from minigpt.data import Corpus
 from minigpt.measure.scoring import held_out_examples, score_answers, validate
-from minigpt.model.transformer import Transformer
 from minigpt.runs.checkpoints import Checkpoint
 from minigpt.runs.folder import resume_flags
 from minigpt.settings import Settings
 from minigpt.support.devices import compiles, seeded
 from minigpt.support.errors import Interrupted, UserError, deferred_signals, warn
 from minigpt.training.batches import Batches
-from minigpt.training.distributed import Gradients, ProcessGroup
-from minigpt.training.memory import micro_batch_size
+from minigpt.training.distributed import ProcessGroup
+from minigpt.training.gradients import SummedLoss, compute_gradients
+from minigpt.training.hardware import micro_batch_size
 from minigpt.training.optimizer import Optimizer, learning_rate
 from minigpt.training.recorder import Recorder
+from minigpt.training.start import Start
 
 SAMPLED_TARGETS = 16_384  # scored at each validation along the way
-LOGGED = ("val_loss", "val_bpb", "val_accuracy")
-METRICS = ("loss", "ppl", "bpb", "tokens")
 
 
-def run_steps(
-    s: Settings,
-    model: Transformer,
-    corpus: Corpus,
-    group: ProcessGroup,
-    recorder: Recorder,
-    start: Checkpoint | None,
-) -> float:
-    """Train from `start`, which only the main process has, to the last step. Returns the seconds in steps."""
-    optimizer, batches = Optimizer(model, s), Batches(s, corpus)
-    if start:
-        model.load_state_dict(start.weights)
-        optimizer.load(start.optimizer)
+def run_steps(start: Start, group: ProcessGroup, recorder: Recorder | None) -> float:
+    """Train to the last step, and return the seconds spent in steps. Only the main process has a recorder."""
+    s = start.settings
+    model = start.model.to(group.device)
+    batches = Batches(s, start.corpus)
+    optimizer = Optimizer(model, s)
+
+    # Only the main process has read the checkpoint, or the parent of a fine-tune.
+    for name, saved in start.checkpoint.optimizer.items():
+        optimizer.state[name].copy_(saved)
     group.broadcast_tensors(model.state_dict() | optimizer.state)
-    done, seconds = group.broadcast((start.step, start.seconds) if start else (0, 0.0))
+    steps_done, seconds = group.broadcast((start.checkpoint.step, start.checkpoint.seconds))
 
-    rows, bf16 = micro_batch_size(s, group.size), s.precision == "bf16"
-    trainee = model.train()
+    summed_loss: nn.Module = SummedLoss(model)
     if compiles(s.compile, group.device):
-        began, alone, batch = (
-            time.perf_counter(),
-            ProcessGroup(group.device),
-            batches.at(done + 1, range(rows)),
-        )
-        with seeded(group.device):
-            trainee = _compiled(model, lambda twin: Gradients(twin, alone, rows, bf16, True).compute(*batch))
-        seconds += time.perf_counter() - began
-    gradients = Gradients(trainee, group, rows, bf16, compiled=trainee is not model)
+        began = perf_counter()
+        try:  # Compilation happens in the first pass, so each process tries one by itself.
+            compiled = SummedLoss(model, compiled=True)
+            batch = batches.at(steps_done + 1, range(micro_batch_size(s, group.size)))
+            with seeded(group.device):
+                compute_gradients(compiled, batch, s, ProcessGroup(group.device))
+            summed_loss = compiled
+        except Exception as error:  # If the compiler is not the cause, the first step meets it again.
+            reason = " ".join(str(error).split())[:200]
+            warn(f"torch.compile failed ({type(error).__name__}: {reason}). Training without compilation.")
+        seconds += perf_counter() - began
+    if group.size > 1:
+        summed_loss = nn.parallel.DistributedDataParallel(summed_loss)
 
     with deferred_signals() as signals:
-        for step in range(done + 1, s.steps + 1):
-            began = time.perf_counter()
-            samples = range((step - 1) * s.batch_size, step * s.batch_size)[group.rank :: group.size]
-            weight = s.induction_weight if step <= s.induction_steps else 0.0
+        for step in range(steps_done + 1, s.steps + 1):
+            began = perf_counter()
+            samples = range((step - 1) * s.batch_size + group.rank, step * s.batch_size, group.size)
+            induction = step <= s.induction_steps and s.induction_weight > 0
+            optimizer.zero_grad()
             with seeded(group.device, s.seed, step, group.rank):
-                loss = gradients.compute(*batches.at(step, samples), weight)
-            norm = gradients.clip(s.clip)
-            require_finite(loss + norm, step, s)
+                losses = compute_gradients(summed_loss, batches.at(step, samples), s, group, induction)
+            norm = optimizer.clip()
+            require_finite(losses["loss"] + norm, step, s)
             optimizer.step(step)
-            seconds += time.perf_counter() - began
+            seconds += perf_counter() - began
 
-            row = {"step": step, "loss": loss, "lr": learning_rate(s, step), "grad_norm": norm}
-            row |= {"tokens": step * s.batch_size * s.context, "seconds": seconds}
-            row |= {"induction_loss": gradients.induction_loss} if weight else {}
-            if group.is_main and s.eval_every and (step % s.eval_every == 0 or step == s.steps):
-                metrics = validation_metrics(model, corpus, max_tokens=SAMPLED_TARGETS)
-                row |= {name: metrics[name] for name in LOGGED if name in metrics}
-            recorder.log(row)
+            if recorder:
+                row = {"step": step, **losses, "lr": learning_rate(s, step), "grad_norm": norm}
+                row |= {"tokens": step * s.batch_size * s.context, "seconds": seconds}
+                if s.eval_every and (step % s.eval_every == 0 or step == s.steps):
+                    row |= validation_metrics(start, ("loss", "bpb"), SAMPLED_TARGETS)
+                recorder.log(row)
 
-            # Any process may have been signalled. All stop after the same step.
-            signalled, signal_sum = group.all_reduce(len(signals[:1]), sum(signals[:1]))
-            if signalled or step == s.steps or (s.save_every and step % s.save_every == 0):
-                require_finite(sum(float(p.detach().norm()) for p in model.parameters()), step, s)
-                recorder.save(Checkpoint(step, seconds, model.state_dict(), optimizer.state))
-            if signalled:
+            # Any process may have been signalled. All of them stop after the same step.
+            [must_stop] = group.all_reduce(len(signals))
+            if must_stop or step == s.steps or (s.save_every and step % s.save_every == 0):
+                require_finite(sum(float(weight.detach().norm()) for weight in optimizer.weights), step, s)
+                if recorder:
+                    recorder.save(Checkpoint(step, seconds, model.state_dict(), optimizer.state))
+            if must_stop:
                 message = f"Saved at step {step}. To continue, train again with: {resume_flags(s.out)}"
-                raise Interrupted(message, signal=int(signal_sum / signalled))
+                raise Interrupted(message, signals[0] if signals else signal.SIGTERM)
     return seconds
-
-
-def _compiled(model: Transformer, trial: Callable[[Transformer], object]) -> Transformer:
-    """Compilation happens in the first pass. The original is saved, since its weights keep their names."""
-    try:
-        trial(compiled := with_compiled_blocks(model))
-    except Exception as error:  # if the compiler is not the cause, the first step meets it again
-        reason = " ".join(str(error).split())[:200]
-        warn(f"torch.compile failed ({type(error).__name__}: {reason}). Training without compilation.")
-        return model
-    return compiled
-
-
-def with_compiled_blocks(model: Transformer) -> Transformer:
-    blocks: list[Any] = [torch.compile(block, dynamic=False) for block in model.blocks]
-    return model.with_modules(blocks=torch.nn.ModuleList(blocks))
 
 
 def require_finite(value: float, step: int, s: Settings) -> None:
@@ -111,16 +93,18 @@ def require_finite(value: float, step: int, s: Settings) -> None:
         )
 
 
-def validation_metrics(model: Transformer, corpus: Corpus, max_tokens: int | None = None) -> dict[str, Any]:
-    """Without dropout. `max_tokens` caps the targets of a text; a task's examples are few enough."""
-    was_training = model.training
+def validation_metrics(
+    start: Start, names: tuple[str, ...] = ("loss", "ppl", "bpb", "tokens"), max_tokens: int | None = None
+) -> dict[str, float]:
+    """These metrics of the model, without dropout. A task adds its accuracy, and needs no `max_tokens`."""
+    model, corpus = start.model, start.corpus
     model.eval()
-    try:
-        if corpus.task:
-            examples = held_out_examples(corpus.task, model.settings.context)
-            metrics = score_answers(model, corpus.tokenizer, examples)
-            return {f"val_{name}": metrics[name] for name in (*METRICS, "accuracy")}
+    if corpus.task:
+        examples = held_out_examples(corpus.task, model.settings.context)
+        scores = score_answers(model, corpus.tokenizer, examples)
+        metrics = {f"val_{name}": scores[name] for name in (*names, "accuracy")}
+    else:
         score = validate(model, corpus.val, corpus.tokenizer, max_tokens)
-        return {f"val_{name}": getattr(score, name) for name in METRICS}
-    finally:
-        model.train(was_training)
+        metrics = {f"val_{name}": getattr(score, name) for name in names}
+    model.train()
+    return metrics

@@ -6,6 +6,7 @@ torch's own Muon always works in bf16, which most CPUs lack.
 
 import math
 from collections import defaultdict
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -18,55 +19,71 @@ MOMENTUM = 0.9
 ROUNDS = 4
 BETAS = (0.8, 0.95)
 EPS = 1e-10
+Weights = dict[str, Any]  # parameters, by name
 
 
 def learning_rate(s: RecipeSettings, step: int) -> float:
-    """For step 1 to `steps`: a linear rise, a plateau, and a linear fall towards zero."""
+    """From step 1 to `steps`, the rate rises linearly, holds, and falls linearly towards zero."""
     rise = step / max(1, s.warmup * s.steps)
     fall = (s.steps - step + 1) / max(1, s.decay * s.steps)
     return s.lr * min(1, rise, fall)
 
 
 class Optimizer:
+    """Holds the running averages of each weight's gradient in `state`, which a checkpoint saves."""
+
     def __init__(self, model: Transformer, settings: RecipeSettings) -> None:
         self.settings = settings
-        trained = {name: p for name, p in model.named_parameters() if p.requires_grad}
-        # By role, not by shape: token and position tables are two-dimensional too.
-        self.matrices = {
-            name: p for name, p in trained.items() if name.startswith("blocks.") and p.dim() == 2
-        }
-        self.others = {name: p for name, p in trained.items() if name not in self.matrices}
-        self.state = {f"{name}/mean": torch.zeros_like(p) for name, p in trained.items()}
-        for name, p in (self.others if settings.optimizer == "muon" else trained).items():
-            self.state[f"{name}/square"] = torch.zeros_like(p)
+        self.weights = list(model.parameters())
+        # The groups go by role and not by shape, since token and position tables are two-dimensional too.
+        self.matrices: Weights = {}
+        self.positional: Weights = {}
+        self.others: Weights = {}
+        self.state = {}
+        for name, weight in model.named_parameters():
+            if name.startswith("blocks.") and weight.dim() == 2:
+                self.matrices[name] = weight
+            elif name.startswith("scheme."):
+                self.positional[name] = weight
+            else:
+                self.others[name] = weight
+            if weight.requires_grad:  # A user's scheme may have frozen weights.
+                self.state[f"{name}/mean"] = torch.zeros_like(weight)
+                if name not in self.matrices or settings.optimizer == "adamw":
+                    self.state[f"{name}/square"] = torch.zeros_like(weight)
 
-    def load(self, state: dict[str, Tensor]) -> None:
-        for name, tensor in self.state.items():
-            tensor.copy_(state[name])
+    def zero_grad(self) -> None:
+        for weight in self.weights:
+            weight.grad = None
+
+    def clip(self) -> float:
+        """Scale the gradient down to the norm `clip`, unless that is 0. Return the norm that it had."""
+        norm = nn.utils.get_total_norm([weight.grad for weight in self.weights if weight.grad is not None])
+        if 0 < self.settings.clip < norm:
+            nn.utils.clip_grads_with_norm_(self.weights, self.settings.clip, norm)
+        return float(norm)
 
     @torch.no_grad()
     def step(self, step: int) -> None:
-        lr = learning_rate(self.settings, step)
-        own = {name: p for name, p in self.others.items() if name.startswith("scheme.")}
-        self._adamw(
-            {name: p for name, p in self.others.items() if name not in own}, step, lr, weight_decay=0.0
-        )
-        if own:
-            self._adamw(own, step, lr * self.settings.pos_lr, weight_decay=0.0)
-        if self.settings.optimizer == "muon":
+        """Update the weights. Steps count from 1."""
+        s = self.settings
+        lr = learning_rate(s, step)
+        self._adamw(self.others, step, lr)
+        self._adamw(self.positional, step, lr * s.pos_lr)
+        if s.optimizer == "muon":
             self._muon(lr)
         else:
-            self._adamw(self.matrices, step, lr, self.settings.weight_decay)
+            self._adamw(self.matrices, step, lr, s.weight_decay)
 
-    def _adamw(self, group: dict[str, nn.Parameter], step: int, lr: float, weight_decay: float) -> None:
-        used = {name: p for name, p in group.items() if p.grad is not None}
+    def _adamw(self, weights: Weights, step: int, lr: float, weight_decay: float = 0.0) -> None:
+        used = {name: weight for name, weight in weights.items() if weight.grad is not None}
         adamw(
             list(used.values()),
-            [p.grad for p in used.values() if p.grad is not None],
+            [weight.grad for weight in used.values()],
             [self.state[f"{name}/mean"] for name in used],
             [self.state[f"{name}/square"] for name in used],
-            [],
-            [p.new_full((), step - 1) for p in used.values()],
+            max_exp_avg_sqs=[],
+            state_steps=[weight.new_full((), step - 1) for weight in used.values()],
             fused=True,
             amsgrad=False,
             beta1=BETAS[0],
@@ -78,15 +95,16 @@ class Optimizer:
         )
 
     def _muon(self, lr: float) -> None:
-        """Nesterov momentum, orthogonalised (Jordan et al., kellerjordan.github.io/posts/muon)."""
+        """Follow the orthogonalised Nesterov momentum (Jordan et al., kellerjordan.github.io/posts/muon)."""
         updates = []
-        for name, p in self.matrices.items():
-            assert p.grad is not None
-            mean = self.state[f"{name}/mean"].lerp_(p.grad, 1 - MOMENTUM)
-            updates.append(p.grad.lerp_(mean, MOMENTUM))
-        for p, update in zip(self.matrices.values(), orthogonalize(updates), strict=True):
-            size = 0.2 * math.sqrt(max(p.shape))  # that of AdamW's updates (Liu et al., arXiv 2502.16982)
-            p.mul_(1 - lr * self.settings.weight_decay).add_(update, alpha=-lr * size)
+        for name, weight in self.matrices.items():
+            mean = self.state[f"{name}/mean"].lerp_(weight.grad, 1 - MOMENTUM)
+            updates.append(weight.grad.lerp_(mean, MOMENTUM))
+        for weight, update in zip(self.matrices.values(), orthogonalize(updates), strict=True):
+            size = 0.2 * math.sqrt(
+                max(weight.shape)
+            )  # that of AdamW's updates (Liu et al., arXiv 2502.16982)
+            weight.mul_(1 - lr * self.settings.weight_decay).add_(update, alpha=-lr * size)
 
 
 def orthogonalize(matrices: list[Tensor]) -> list[Tensor]:
@@ -100,17 +118,27 @@ def orthogonalize(matrices: list[Tensor]) -> list[Tensor]:
         by_width[min(x.shape)].append(index)
     results = list(matrices)
     for indices in by_width.values():
-        xs = [matrices[index] for index in indices]
-        gram = torch.stack([x.T @ x if len(x) > x.shape[1] else x @ x.T for x in xs])
+        gram = torch.stack([_gram(matrices[index]) for index in indices])  # [matrices, width, width]
         bound = torch.linalg.matrix_norm(gram, keepdim=True).clamp(min=1e-20)  # on its largest eigenvalue
         gram /= bound
-        product = bound.rsqrt()
+        product = bound.rsqrt()  # of the factors so far. Before the first round it is a number.
         for done in range(ROUNDS):
             factor = torch.baddbmm(gram, gram, gram, beta=b, alpha=c)
             factor.diagonal(dim1=1, dim2=2).add_(a)
             product = factor @ product if done else factor * product
             if done < ROUNDS - 1:
                 gram = factor @ gram @ factor
-        for index, x, whitener in zip(indices, xs, product, strict=True):
-            results[index] = x @ whitener.T if len(x) > x.shape[1] else whitener @ x
+        for index, whitener in zip(indices, product, strict=True):
+            x = matrices[index]
+            if len(x) > x.shape[1]:
+                results[index] = x @ whitener.T
+            else:
+                results[index] = whitener @ x
     return results
+
+
+def _gram(x: Tensor) -> Tensor:
+    """X Xᵀ, or Xᵀ X if that is smaller."""
+    if len(x) > x.shape[1]:
+        return x.T @ x
+    return x @ x.T

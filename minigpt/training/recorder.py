@@ -1,125 +1,135 @@
-"""What the main process writes down and shows as a run goes."""
+"""What the main process writes down and shows as a run goes: in its folder, on stderr and in wandb."""
 
 import json
 import os
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
-from typing import Any
+from collections.abc import Callable
+from contextlib import suppress
 
+import torch
 from tqdm import tqdm
 
-from minigpt.runs.checkpoints import Checkpoint, save_checkpoint
-from minigpt.runs.folder import Run, read_metrics
-from minigpt.settings import Settings
-from minigpt.support.errors import warn
+from minigpt.runs.checkpoints import Checkpoint, save_checkpoint, save_weights
+from minigpt.runs.folder import read_metrics
+from minigpt.runs.records import Json
+from minigpt.support.errors import note, warn
 from minigpt.support.figures import COLOURS, as_png, new_figure
-from minigpt.support.files import finite, write_atomically
+from minigpt.support.files import finite, write_atomically, write_json
+from minigpt.training.distributed import ProcessGroup
+from minigpt.training.start import Start
+
+BAR = "{percentage:3.0f}%|{bar}| {n}/{total} steps, {remaining} left{postfix}"
+CURVES: dict[str, Json] = {
+    "loss": {"label": "training batch", "color": COLOURS[0], "linewidth": 0.7, "alpha": 0.7},
+    "val_loss": {"label": "validation sample", "color": COLOURS[1], "marker": "o"},
+}
 
 
 class Recorder:
-    """Records nothing: the part of every process but the main one."""
+    """Keeps the record of a run from its start. Close it, whether or not the run finishes."""
 
-    def log(self, row: dict[str, Any]) -> None:
-        pass
+    def __init__(self, start: Start, group: ProcessGroup) -> None:
+        self.run = start.run
+        self.settings = s = start.settings
+        self.group = group
+        folder, steps_done = start.run.folder, start.checkpoint.step
+        self.parameters = sum(weight.numel() for weight in start.model.parameters())
+        self.tokens = s.steps * s.batch_size * s.context
+        seen = "fresh examples"
+        if not start.corpus.task:
+            seen = f"{self.tokens / len(start.corpus.train.tokens):.2f} epochs"
+        note(
+            f"Training {folder}: {s.pos} positions, {self.parameters:,} parameters, {self.tokens:,} tokens "
+            f"({seen}), on {group.device} in {s.precision}."
+        )
 
-    def save(self, checkpoint: Checkpoint) -> None:
-        pass
-
-
-class FolderRecorder(Recorder):
-    def __init__(self, run: Run, settings: Settings, step: int) -> None:
-        self.folder = run.folder
-        path = run.folder / "metrics.jsonl"  # later steps are dropped, since they are about to be taken again
-        earlier = [row for row in read_metrics(run.folder) if row["step"] <= step]
-        if len(earlier) < step:
-            warn(f"{path} has lost {step - len(earlier)} of its steps. The weights are not affected.")
-        write_atomically(path, "".join(json.dumps(row) + "\n" for row in earlier))
+        # The folder is put back as it was at the checkpoint, since any later steps are taken again.
+        if steps_done:
+            save_weights(folder, start.checkpoint)
+        if steps_done < s.steps:
+            (folder / "summary.json").unlink(missing_ok=True)
+        path = folder / "metrics.jsonl"
+        lines = [json.dumps(row) + "\n" for row in read_metrics(folder) if row["step"] <= steps_done]
+        if len(lines) < steps_done:
+            warn(f"{path} has lost {steps_done - len(lines)} of its steps. The weights are not affected.")
+        write_atomically(path, "".join(lines))
         self.metrics = path.open("a", buffering=1, encoding="utf-8", newline="\n")
-        self.wandb = WandbLogger(run, settings)
-        shape = "{percentage:3.0f}%|{bar}| {n}/{total} steps, {remaining} left{postfix}"
-        self.bar = tqdm(total=settings.steps, initial=step, bar_format=shape, mininterval=1, smoothing=0.1)
 
-    def log(self, row: dict[str, Any]) -> None:
+        self.uses_wandb = s.wandb
+        self._try_wandb(self._open_wandb)
+        self.bar = tqdm(total=s.steps, initial=steps_done, bar_format=BAR, mininterval=1, smoothing=0.1)
+
+    def log(self, row: Json) -> None:
         self.metrics.write(json.dumps(finite(row)) + "\n")
-        self.wandb.log(row)
+        # wandb drops a step that is behind its own, as ours may be in the caller's run.
+        self._try_wandb(lambda: self.wandb.log(row, step=row["step"] if self.owns_wandb else None))
         speed = row["tokens"] / row["seconds"]
         self.bar.set_postfix_str(f"loss {row['loss']:.3f}, {speed:,.0f} tokens/s", refresh=False)
         self.bar.update()
 
     def save(self, checkpoint: Checkpoint) -> None:
         os.fsync(self.metrics.fileno())  # so that the record is never behind a checkpoint
-        save_checkpoint(self.folder, checkpoint)
+        save_checkpoint(self.run.folder, checkpoint)
 
-    def draw_loss(self, pos: str) -> None:
-        rows = read_metrics(self.folder)
+    def finish(self, metrics: Json, seconds: float) -> None:
+        """Draw the loss, and then write summary.json, which marks the run as finished."""
+        self.draw_loss()
+        summary = metrics | {
+            "parameters": self.parameters,
+            "train_tokens": self.tokens,
+            "train_seconds": seconds,
+            "tokens_per_s": self.tokens / seconds,
+        }
+        machine = {
+            "device": str(self.group.device),
+            "precision": self.settings.precision,
+            "processes": self.group.size,
+            "threads": torch.get_num_threads(),
+        }
+        write_json(self.run.folder / "summary.json", summary | machine)
+        self._try_wandb(lambda: self.wandb.summary.update(summary))
+
+    def draw_loss(self) -> None:
+        folder = self.run.folder
+        rows = read_metrics(folder)
         figure, [axes] = new_figure()
-        points = [row["step"] for row in rows], [row["loss"] for row in rows]
-        axes.plot(*points, color=COLOURS[0], linewidth=0.7, alpha=0.7, label="training batch")
-        if checked := [row for row in rows if row.get("val_loss") is not None]:
-            points = [row["step"] for row in checked], [row["val_loss"] for row in checked]
-            axes.plot(*points, "o-", color=COLOURS[1], label="validation sample")
-        axes.set(
-            xlabel="step",
-            ylabel="loss (nats per token)",
-        )
+        for metric, style in CURVES.items():
+            logged = [row for row in rows if row.get(metric) is not None]
+            if logged:
+                axes.plot([row["step"] for row in logged], [row[metric] for row in logged], **style)
+        axes.set(xlabel="step", ylabel="loss (nats per token)")
         axes.legend()
-        write_atomically(self.folder / "loss.png", as_png(figure, f"{self.folder.name}: {pos} positions"))
+        write_atomically(folder / "loss.png", as_png(figure, f"{folder.name}: {self.settings.pos} positions"))
 
     def close(self) -> None:
         self.bar.close()
-        self.wandb.finish()
-        with suppress(OSError):  # a full disk has been reported by the write that met it
+        if self.uses_wandb and self.owns_wandb:
+            self._try_wandb(lambda: self.wandb.finish(exit_code=int(not self.run.finished)))
+        with suppress(OSError):  # A full disk has been reported by the write that met it.
             self.metrics.close()
 
+    def _open_wandb(self) -> None:
+        import wandb
 
-class WandbLogger:
-    """metrics.jsonl is the record, so no trouble here may stop a run."""
+        s = self.settings
+        self.owns_wandb = wandb.run is None  # The caller may have opened one, as under wandb.agent.
+        self.wandb = wandb.run or wandb.init(
+            project=s.wandb_project,
+            group=s.wandb_group,
+            name=self.run.folder.name,
+            id=self.run.record.id,
+            resume="allow",
+            config=s.model_dump(),
+            dir=self.run.folder,
+            settings=wandb.Settings(console="off", login_timeout=60),
+        )
+        if not self.owns_wandb:
+            self.wandb.config.setdefaults(s.model_dump())
 
-    def __init__(self, run: Run, settings: Settings) -> None:
-        self.remote: Any = None
-        self.is_ours = True
-        self.exit_code = 1  # until there is a summary
-        if not settings.wandb:
-            return
-        with self._optional():
-            import wandb
-
-            if wandb.run is not None:  # the caller's own, as under wandb.agent
-                self.remote, self.is_ours = wandb.run, False
-                self.remote.config.setdefaults(settings.model_dump())
-                return
-            self.remote = wandb.init(
-                project=settings.wandb_project,
-                group=settings.wandb_group,
-                name=run.folder.name,
-                id=run.record.id,
-                resume="allow",
-                config=settings.model_dump(),
-                dir=run.folder,
-                settings=wandb.Settings(console="off", login_timeout=60),
-            )
-
-    def log(self, row: dict[str, Any]) -> None:
-        if self.remote:
-            with self._optional():
-                # wandb drops a step that is behind its own, as ours may be in the caller's run.
-                self.remote.log(row, step=row["step"] if self.is_ours else None)
-
-    def summarize(self, summary: dict[str, Any]) -> None:
-        self.exit_code = 0
-        if self.remote:
-            with self._optional():
-                self.remote.summary.update(summary)
-
-    def finish(self) -> None:
-        if self.remote and self.is_ours:
-            with self._optional():
-                self.remote.finish(exit_code=self.exit_code)
-
-    @contextmanager
-    def _optional(self) -> Iterator[None]:
+    def _try_wandb(self, action: Callable[[], object]) -> None:
+        """metrics.jsonl is the record, so no trouble with wandb may stop a run."""
         try:
-            yield
+            if self.uses_wandb:
+                action()
         except Exception as error:
-            self.remote = None
+            self.uses_wandb = False
             warn(f"wandb is off for the rest of this run ({error}). metrics.jsonl has every step.")

@@ -1,39 +1,36 @@
-"""The settings of a run: a new one, a fine-tune, or one that is resumed."""
+"""From the settings that a user names to all the settings of a run. This needs no torch."""
 
 from dataclasses import replace
 from pathlib import Path
-from typing import Any, Literal
-
-import torch
 
 from minigpt.data import absolute_source
 from minigpt.data.tasks import find_task
-from minigpt.kernels.products import has_bf16_units
-from minigpt.positions.registry import find_scheme
+from minigpt.positions.registry import takes_scalings
 from minigpt.positions.scalings import AUTO, Scaling
 from minigpt.runs.folder import Run
 from minigpt.settings import SESSION, DataSettings, ModelSettings, Settings
 from minigpt.support.errors import UserError, warn
 from minigpt.support.validation import flag
-from minigpt.training.defaults import Defaults
+from minigpt.training.defaults import Defaults, Values
 
-BF16_DIM, BF16_TOKENS = 96, 1024  # the smallest width and batch at which a CPU was seen to gain from bf16
-FREE_IN_A_FINE_TUNE = (
+FREE_IN_A_FINE_TUNE = {
     *("pos", "context", "dropout", "rope_theta", "rope_fraction", "window", "global_every", "nope_every"),
     *("rope_scaling", "rope_factor", "rope_original_context"),
-)
+}
+TOKENIZER = {"tokenizer", "vocab_size"}
 
 
-def spelt_out(given: dict[str, Any], keeps_auto: bool = False) -> dict[str, Any]:
-    """With one spelling for each value, and paths that hold from any working folder."""
+def spelt_out(given: Values, keeps_auto: bool = False) -> Values:
+    """The same settings, with one spelling for each value, and paths that hold from any working folder."""
     given = dict(given)
     for name in ("data", "val_data", "tokenizer"):
-        if given.get(name) is not None:
+        if given.get(name):
             given[name] = absolute_source(given[name])
     if parent := given.get("init_from"):
-        prefix = "hf:" if parent.startswith("hf:") else ""
-        path = Path(parent.removeprefix(prefix)).expanduser()
-        given["init_from"] = prefix + str(path.resolve()) if path.exists() else parent
+        name = parent.removeprefix("hf:")
+        path = Path(name).expanduser()
+        if path.exists():
+            given["init_from"] = parent.removesuffix(name) + str(path.resolve())
     if given.get("out"):
         given["out"] = str(Path(given["out"]).expanduser())
     if keeps_auto and given.get("rope_scaling", "").lower() == AUTO:  # until the run's lengths are known
@@ -43,97 +40,99 @@ def spelt_out(given: dict[str, Any], keeps_auto: bool = False) -> dict[str, Any]
     return given
 
 
-def _without_auto(given: dict[str, Any], model: ModelSettings) -> dict[str, Any]:
+def run_settings(given: Values, parent: ModelSettings | None, defaults: Defaults) -> Settings:
+    """The settings of a new run, or of a fine-tune if it has a parent."""
+    if parent:
+        return _fine_tune_settings(_without_auto(given, parent), parent, defaults)
+    return new_settings(given, defaults)
+
+
+def new_settings(given: Values, defaults: Defaults) -> Settings:
+    """Lay the given settings over the defaults, which depend on the task and the optimiser."""
+    values = dict(defaults.settings)
+    if task := find_task(given.get("data")):
+        values |= defaults.tasks.get(task.name, task.defaults)
+    if given.get("optimizer") == "adamw":
+        values |= defaults.adamw
+    values |= given
+    return Settings(**_without_auto(values, Settings(**values)))
+
+
+def _without_auto(given: Values, model: ModelSettings) -> Values:
     """A run saves what `auto` is at its own length, since a later release may point it elsewhere."""
     if given.get("rope_scaling") != AUTO:
         return given
     if model.is_unscaled and given.get("rope_original_context"):
-        original = given["rope_original_context"]
-        model = model.replace(context=original, rope_original_context=None)
+        model = model.replace(context=given["rope_original_context"], rope_original_context=None)
     return given | {"rope_scaling": str(model.resolved(AUTO, given.get("context", model.context)))}
 
 
-def new_settings(given: dict[str, Any], defaults: Defaults) -> Settings:
-    usual = dict(defaults.settings)
-    if task := find_task(given.get("data")):
-        usual |= defaults.tasks.get(task.name, task.defaults)
-    if given.get("optimizer") == "adamw":
-        usual |= defaults.adamw
-    settings = Settings(**usual | given)
-    given = _without_auto(given | {"context": settings.context}, settings)
-    return Settings(**usual | given)
+def _fine_tune_settings(given: Values, parent: ModelSettings, defaults: Defaults) -> Settings:
+    """A fine-tune has its parent's shape, tokenizer and text, and a short and gentle recipe.
 
-
-def fine_tune_settings(
-    given: dict[str, Any], parent: ModelSettings, run: Run | None, defaults: Defaults
-) -> Settings:
-    """The parent's shape, tokenizer and text, with a short and gentle recipe."""
-    given, inherited = _without_auto(given, parent), parent.part(ModelSettings)
-    fixed = {k: v for k, v in inherited.items() if k not in FREE_IN_A_FINE_TUNE}
-    for name in ("tokenizer", "vocab_size"):
-        fixed[name] = getattr(run.settings, name) if run else "the parent's own"
-    if changes := _differences(fixed, given):
-        raise UserError(f"a fine-tune keeps its parent's shape and tokenizer. Leave out: {changes}.")
-
-    if run:
-        inherited |= run.settings.part(DataSettings) | {"optimizer": run.settings.optimizer}
-        if "data" in given:  # how the parent's text was read says nothing about another
-            reading = run.settings.part(DataSettings).keys() - fixed.keys()
-            inherited |= {name: defaults.settings[name] for name in reading}
-        inherited["lr"] = run.settings.lr / (1 if run.settings.init_from else defaults.fine_tune_slowdown)
-    else:
+    If the parent is a run, `parent` is its whole `Settings`. A pretrained model has only a shape.
+    """
+    inherited = parent.part(ModelSettings)
+    if given["init_from"].startswith("hf:"):
+        fixed = inherited | dict.fromkeys(TOKENIZER, "the parent's own")
         inherited |= {"tokenizer": given["init_from"]} | defaults.pretrained
-
+    else:
+        run = parent.model_dump()
+        tokenizer = {name: run[name] for name in TOKENIZER}
+        fixed = inherited | tokenizer
+        inherited |= tokenizer | {"optimizer": run["optimizer"], "lr": run["lr"]}
+        if not run["init_from"]:  # A chain of fine-tunes slows down only once.
+            inherited["lr"] /= defaults.fine_tune_slowdown
+        if "data" not in given:  # How the parent's text was read says nothing about another.
+            inherited |= parent.part(DataSettings)
+    if changes := _changes(fixed, given, FREE_IN_A_FINE_TUNE):
+        raise UserError(f"a fine-tune keeps its parent's shape and tokenizer. Leave out: {changes}.")
     return Settings(**defaults.settings | inherited | defaults.fine_tune | _extension(given, parent) | given)
 
 
-def _extension(given: dict[str, Any], parent: ModelSettings) -> dict[str, Any]:
-    """A fine-tune's scaling: the length that it extends from, and a factor that covers the new context."""
-    rope, context = parent.layout.rope, given.get("context", parent.context)
-    scaling = parent.resolved(given.get("rope_scaling", parent.rope_scaling))
+def _extension(given: Values, parent: ModelSettings) -> Values:
+    """The length that a fine-tune's scaling extends from, and a factor that covers the new context."""
+    rope = parent.layout.rope
+    context = given.get("context", parent.context)
     original = given.get("rope_original_context") or rope.train_length
-    takes_it = find_scheme(given.get("pos", parent.pos)).takes_scalings or not scaling.needs_rope
-    if not takes_it or scaling == Scaling():
-        longer = original if original > context else None  # tuning on short windows does not undo it
-        return {"rope_scaling": "none", "rope_factor": None, "rope_original_context": longer}
-    if scaling.name == rope.scaling.name and "rope_original_context" not in given:  # it goes on from there
+    scaling = parent.resolved(given.get("rope_scaling", parent.rope_scaling))
+    if scaling == Scaling() or (scaling.needs_rope and not takes_scalings(given.get("pos", parent.pos))):
+        if original <= context:  # A longer one is kept, since tuning on short windows does not undo it.
+            original = None
+        return {"rope_scaling": "none", "rope_factor": None, "rope_original_context": original}
+
+    if scaling.name == rope.scaling.name and "rope_original_context" not in given:
+        # The parent has this scaling already, so the factor grows from the parent's.
         rope = replace(rope, fixed_factor=rope.parameters(parent.context).factor)
     else:
         rope = replace(rope, scaling=Scaling(), fixed_factor=None, train_length=original, context=original)
     factor = rope.factor_for(scaling, context)
-    if scaling.name == "dynamic" and factor == 1:  # unsaved, so that no other scaling inherits it
-        factor = None
-    elif given.get("rope_factor", factor) == 1 and scaling.name != "dynamic":
+    if scaling.name == "dynamic":
+        if factor == 1:  # That is its default. It is not saved, so that no other scaling inherits it.
+            factor = None
+    elif given.get("rope_factor", factor) == 1:
         warn(
             f"the factor of {scaling} is 1. To extend the model, give a longer --context or a --rope-factor."
         )
     return {"rope_factor": factor, "rope_original_context": original}
 
 
-def resumed_settings(given: dict[str, Any], run: Run) -> Settings:
+def resumed_settings(given: Values, run: Run) -> Settings:
+    """A resumed run may change only how it is carried out, and where its text is."""
     if given.get("rope_scaling") == AUTO:  # which leaves a model as it was trained
         given = given | {"rope_scaling": run.settings.rope_scaling}
-    movable = {"data", "val_data"}  # compared by content, once they are read
-    saved = {
-        name: value for name, value in run.settings.model_dump().items() if name not in SESSION | movable
-    }
-    if changes := _differences(saved, given):
+    if changes := _changes(run.settings.model_dump(), given, {*SESSION, "data", "val_data"}):
         raise UserError(
-            f"{run.folder} was started with other settings: {changes}. Leave them out to resume it. "
-            f"Or start a new run, with --init-from {run.folder} if it should keep these weights."
+            f"{run} was started with other settings: {changes}. Leave them out to resume it. "
+            f"Or start a new run, with --init-from {run} if it should keep these weights."
         )
     return run.settings.replace(**given)
 
 
-def settled_precision(s: Settings, device: torch.device) -> Literal["fp32", "bf16"]:
-    if s.precision != "auto":
-        return s.precision
-    if device.type == "cuda":
-        return "bf16" if torch.cuda.is_bf16_supported(including_emulation=False) else "fp32"
-    pays = s.dim >= BF16_DIM and s.batch_size * s.context >= BF16_TOKENS
-    return "bf16" if device.type == "cpu" and pays and has_bf16_units() else "fp32"
-
-
-def _differences(saved: dict[str, Any], given: dict[str, Any]) -> str:
-    changed = [name for name in given if name in saved and given[name] != saved[name]]
-    return ", ".join(f"{flag(name)} {given[name]} (it was {saved[name]})" for name in changed)
+def _changes(before: Values, given: Values, free: set[str]) -> str:
+    """In words, the given settings that differ from those before, and are not free to."""
+    return ", ".join(
+        f"{flag(name)} {value} (it was {before[name]})"
+        for name, value in given.items()
+        if name not in free and value != before.get(name, value)
+    )

@@ -10,7 +10,7 @@ from minigpt.kernels import products, sdpa
 from minigpt.model.banded import Operands, attention_weights, banded_attention
 from minigpt.model.layers import last_hidden
 from minigpt.model.loss import summed_loss
-from minigpt.training import resolve
+from minigpt.training import hardware
 
 
 @torch.no_grad()
@@ -79,9 +79,9 @@ def test_a_cpu_without_bf16_units_gets_the_values_of_one_with_them(monkeypatch):
 def test_auto_takes_bf16_where_it_pays_and_a_resumed_run_never_turns_to_it(
     units, dim, chosen, tiny, tmp_path, monkeypatch
 ):
-    monkeypatch.setattr(resolve, "has_bf16_units", lambda: units)
+    monkeypatch.setattr(hardware, "has_bf16_units", lambda: units)
     run = minigpt.train(**tiny | {"dim": dim, "batch_size": 64, "steps": 2}, out=tmp_path / "run")
     assert run.summary["precision"] == chosen
     (run.folder / "summary.json").unlink()
-    monkeypatch.setattr(resolve, "has_bf16_units", lambda: True)
+    monkeypatch.setattr(hardware, "has_bf16_units", lambda: True)
     assert minigpt.train(resume=True, out=run).summary["precision"] == chosen

@@ -25,7 +25,7 @@ from minigpt.sweep import jobs, local, session, slurm
 from minigpt.sweep import plan as sweep_plan
 from minigpt.sweep.identity import local_contents
 from minigpt.training.defaults import todays_defaults
-from minigpt.training.recorder import FolderRecorder
+from minigpt.training.recorder import Recorder
 
 STUDY = """
 seeds = [0]
@@ -296,13 +296,13 @@ def test_slurm_waits_for_files_that_show_late(tmp_path, monkeypatch):
 
 @pytest.mark.skipif(sys.platform == "win32", reason="needs SIGUSR2")
 def test_at_the_time_limit_a_job_saves_before_submitit_queues_it_again(tiny, tmp_path, monkeypatch):
-    job, saved, log = jobs.Job("a", "train", str(tmp_path), "run", "run", tiny.copy()), [], FolderRecorder.log
+    job, saved, log = jobs.Job("a", "train", str(tmp_path), "run", "run", tiny.copy()), [], Recorder.log
     del job.arguments["device"]
     job.contents.update(local_contents(job.arguments))
     (tmp_path / "logs").mkdir()
     monkeypatch.setattr(os, "dup2", lambda *streams: None)
     monkeypatch.setattr(
-        FolderRecorder,
+        Recorder,
         "log",
         lambda *a: log(*a) or (a[1]["step"] == 7 and signal.raise_signal(signal.SIGUSR2)),
     )

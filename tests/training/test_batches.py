@@ -22,7 +22,10 @@ import minigpt
 from minigpt.data import sampler
 from minigpt.model.loss import IGNORE
 from minigpt.runs.folder import read_metrics
-from minigpt.training.distributed import Gradients, ProcessGroup
+from minigpt.settings import Settings
+from minigpt.training.distributed import ProcessGroup
+from minigpt.training.gradients import SummedLoss, compute_gradients
+from minigpt.training.optimizer import Optimizer
 
 
 @given(st.integers(1, 300), st.integers(0, 2**64))
@@ -62,8 +65,9 @@ def test_accumulation_gives_the_whole_batchs_gradient(micro_batch_size, masked):
     if masked:
         targets[0], targets[5, 2:] = IGNORE, IGNORE
     expected = F.cross_entropy(model(inputs).mT, targets)
-    loss = Gradients(model, ProcessGroup(torch.device(DEVICE)), micro_batch_size).compute(inputs, targets)
-    assert loss == pytest.approx(expected.item(), abs=1e-5)
+    s = Settings(batch_size=8, micro_batch_size=micro_batch_size)
+    losses = compute_gradients(SummedLoss(model), (inputs, targets), s, ProcessGroup(torch.device(DEVICE)))
+    assert losses == pytest.approx({"loss": expected.item()}, abs=1e-5)
     weights = list(model.parameters())
     assert_close(tuple(p.grad for p in weights), torch.autograd.grad(expected, weights), within=1e-5)
 
@@ -71,9 +75,8 @@ def test_accumulation_gives_the_whole_batchs_gradient(micro_batch_size, masked):
 @pytest.mark.parametrize(("limit", "after"), [(0.01, 0.01), (0, None), (1e6, None)])
 def test_clipping(limit, after):
     model = random_model()
-    gradients = Gradients(model, ProcessGroup(torch.device(DEVICE)), 2)
-    gradients.compute(random_ids(9), random_ids(9, seed=1))
-    before = gradients.clip(limit)
+    F.cross_entropy(model(random_ids(9)).mT, random_ids(9, seed=1)).backward()
+    before = Optimizer(model, Settings(clip=limit)).clip()
     norm = torch.cat([p.grad.flatten() for p in model.parameters()]).norm()
     assert float(norm) == pytest.approx(after or before, rel=1e-4)
 

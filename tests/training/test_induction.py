@@ -13,8 +13,9 @@ import minigpt
 from minigpt.data.sources import select
 from minigpt.model.banded import as_banded, attention_weights
 from minigpt.runs.folder import read_metrics
-from minigpt.settings import RecipeSettings, SourceSettings
-from minigpt.training.distributed import Gradients, ProcessGroup
+from minigpt.settings import RecipeSettings, Settings, SourceSettings
+from minigpt.training.distributed import ProcessGroup
+from minigpt.training.gradients import SummedLoss, compute_gradients
 from minigpt.training.induction import FLOOR, hits
 from minigpt.training.optimizer import Optimizer
 
@@ -23,10 +24,11 @@ def by_definition(ids):
     return [[j for j in range(1, i + 1) if ids[j - 1 : j + 1] == ids[i : i + 2]] for i in range(len(ids) - 1)]
 
 
-def gradients_of(model, ids, rows, weight=0.3):
-    gradients = Gradients(model, ProcessGroup(torch.device(DEVICE)), rows)
-    loss = gradients.compute(ids[:, :-1], ids[:, 1:], weight)
-    return loss, gradients.induction_loss, [p.grad.clone() for p in model.parameters()]
+def gradients_of(model, ids, rows, induction=True):
+    model.zero_grad()
+    s, alone = Settings(micro_batch_size=rows), ProcessGroup(torch.device(DEVICE))
+    losses = compute_gradients(SummedLoss(model), (ids[:, :-1], ids[:, 1:]), s, alone, induction)
+    return losses["loss"], losses.get("induction_loss"), [p.grad.clone() for p in model.parameters()]
 
 
 @given(st.lists(st.integers(0, 2), min_size=3, max_size=30), st.integers(0, 1))
@@ -57,7 +59,7 @@ def test_it_is_the_last_heads_own_attention_under_every_scheme(pos, shape):
         -(weights[i, js].sum() + FLOOR).log() for i, js in enumerate(by_definition(ids[0].tolist())) if js
     ]
     assert_close(torch.tensor(found), torch.stack(costs).mean())
-    assert loss == pytest.approx(gradients_of(model, ids, 1, weight=0)[0])
+    assert loss == pytest.approx(gradients_of(model, ids, 1, induction=False)[0])
 
 
 @pytest.mark.parametrize("rows", [1, 3])
@@ -66,7 +68,7 @@ def test_accumulation_gives_the_whole_batchs_gradient(rows):
     ids[0, :23] = torch.arange(23)  # so that the passes have unequal numbers of hits
     whole = gradients_of(model, ids, 4)
     assert_close(gradients_of(model, ids, rows), whole, within=1e-5)
-    assert not torch.allclose(whole[2][0], gradients_of(model, ids, 4, weight=0)[2][0], atol=1e-4)
+    assert not torch.allclose(whole[2][0], gradients_of(model, ids, 4, induction=False)[2][0], atol=1e-4)
 
 
 def test_it_is_logged_apart_for_its_steps_and_resumes_exactly(tiny, tmp_path):

@@ -20,7 +20,7 @@ from minigpt.runs import checkpoints
 from minigpt.runs.checkpoints import latest_checkpoint
 from minigpt.runs.folder import read_metrics
 from minigpt.support.lock import sole_writer
-from minigpt.training.recorder import FolderRecorder
+from minigpt.training.recorder import Recorder
 
 
 @pytest.fixture(scope="module")
@@ -43,10 +43,8 @@ def assert_same_run(folder, unbroken):
 
 
 def after_step(monkeypatch, step, action):
-    log = FolderRecorder.log
-    monkeypatch.setattr(
-        FolderRecorder, "log", lambda self, row: (log(self, row), row["step"] == step and action())
-    )
+    log = Recorder.log
+    monkeypatch.setattr(Recorder, "log", lambda self, row: (log(self, row), row["step"] == step and action()))
 
 
 @pytest.mark.parametrize("number", [n for n in signal.Signals if n.name in ("SIGINT", "SIGTERM", "SIGUSR2")])
@@ -235,8 +233,8 @@ def test_a_reader_that_has_left_costs_no_work(settings, unbroken, tmp_path, monk
     with os.fdopen(writer, "w") as pipe, monkeypatch.context() as patch:
         patch.setattr(sys, "stderr", pipe)
         patch.setattr(sys, "stdout", pipe)
-        start = FolderRecorder.__init__
-        patch.setattr(FolderRecorder, "__init__", lambda *given: os.close(reader) or start(*given))
+        start = Recorder.__init__
+        patch.setattr(Recorder, "__init__", lambda *given: os.close(reader) or start(*given))
         assert main(["train", *as_flags(settings), "--out", str(tmp_path)]) == 0
     assert_same_run(tmp_path, unbroken)
 
@@ -276,7 +274,7 @@ def test_a_compiler_that_fails_means_eager_training(settings, unbroken, tmp_path
 
 def test_a_run_that_took_no_step_does_not_block_its_folder(settings, unbroken, tmp_path, monkeypatch):
     with monkeypatch.context() as patch, pytest.raises(TypeError):
-        patch.setattr("minigpt.training.loop.Gradients", None)
+        patch.setattr("minigpt.training.loop.SummedLoss", None)
         minigpt.train(**settings | {"dim": 32}, out=tmp_path)
     assert_same_run(minigpt.train(**settings, out=tmp_path).folder, unbroken)
 

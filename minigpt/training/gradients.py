@@ -1,0 +1,74 @@
+"""A batch's gradient, which is the same however the batch is divided among micro-batches and processes."""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from minigpt.kernels.products import precision
+from minigpt.model.loss import IGNORE, summed_loss
+from minigpt.model.transformer import Transformer
+from minigpt.settings import Settings
+from minigpt.training.distributed import ProcessGroup
+from minigpt.training.hardware import micro_batch_size
+from minigpt.training.induction import count_queries, summed_induction_loss
+
+
+class SummedLoss(nn.Module):
+    """The model with its losses. DDP follows only what `forward` computes, so they have to be inside it."""
+
+    def __init__(self, model: Transformer, compiled: bool = False) -> None:
+        super().__init__()
+        if compiled:  # The original is the one that is saved, since its weights keep their names.
+            blocks: list[Any] = [torch.compile(block, dynamic=False) for block in model.blocks]
+            model = model.with_modules(blocks=nn.ModuleList(blocks))
+        self.model = model
+        self.compiled = compiled
+
+    def forward(self, inputs: Tensor, targets: Tensor, induction: bool) -> Tensor:
+        """[2]: the language-model loss and the induction loss, each summed over its tokens."""
+        last_block = self.model.blocks[-1]
+        block_inputs: list[Any] = []
+        with last_block.register_forward_pre_hook(lambda block, arguments: block_inputs.extend(arguments)):
+            loss = summed_loss(self.model.hidden(inputs), self.model.output_weight, targets, self.compiled)
+        induction_loss = torch.zeros_like(loss)
+        if induction:
+            x, plan, _ = block_inputs
+            induction_loss = summed_induction_loss(last_block, x, plan, inputs, targets)
+        return torch.stack([loss, induction_loss])
+
+
+def compute_gradients(
+    summed: Any, batch: tuple[Tensor, Tensor], s: Settings, group: ProcessGroup, induction: bool = False
+) -> dict[str, float]:
+    """Add the batch's gradient to each weight's `grad`, and return the batch's mean losses.
+
+    `summed` is a `SummedLoss`, which DDP wraps if there are several processes. `batch` holds the inputs
+    and the targets of this process's sequences.
+    """
+    inputs, targets = batch
+    rows, device = micro_batch_size(s, group.size), group.device
+    micro_batches = list(zip(inputs.split(rows), targets.split(rows), strict=True))
+
+    # Micro-batches may have unequal numbers of targets, so sums are divided by the whole batch's counts.
+    queries = sum(count_queries(x, y) for x, y in micro_batches if induction)
+    all_targets, all_queries = group.all_reduce(int((targets != IGNORE).sum()), queries)
+    all_queries = max(1, all_queries)
+    # DDP takes the mean over the processes, where we want their sum.
+    scales = torch.tensor(
+        [group.size / all_targets, group.size * s.induction_weight / all_queries], device=device
+    )
+
+    totals = torch.zeros(2, device=device)
+    for number, (x, y) in enumerate(micro_batches, start=1):
+        summed.require_backward_grad_sync = number == len(micro_batches)  # DDP exchanges gradients only then.
+        with precision(device, s.precision == "bf16"):
+            losses = summed(x.to(device), y.to(device), induction)
+        losses.backward(scales)
+        totals += losses.detach()
+
+    loss, induction_loss = group.all_reduce(*totals.tolist())
+    means = {"loss": loss / all_targets}
+    if induction:
+        means["induction_loss"] = induction_loss / all_queries
+    return means

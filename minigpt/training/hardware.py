@@ -1,0 +1,50 @@
+"""How a run is fitted to its device: its precision, the size of a pass, and whether it fits in memory."""
+
+import math
+
+import torch
+
+from minigpt.kernels.products import has_bf16_units
+from minigpt.settings import Settings
+from minigpt.support.devices import require_memory
+
+MICRO_BATCH_TOKENS = 8192
+BF16_DIM, BF16_TOKENS = 96, 1024  # the smallest width and batch at which a CPU was seen to gain from bf16
+
+
+def settled_precision(s: Settings, device: torch.device) -> str:
+    """fp32 or bf16. `auto` is bf16 wherever that is quicker."""
+    if s.precision != "auto":
+        return s.precision
+    if device.type == "cuda":
+        pays = torch.cuda.is_bf16_supported(including_emulation=False)
+    else:
+        is_large = s.dim >= BF16_DIM and s.batch_size * s.context >= BF16_TOKENS
+        pays = device.type == "cpu" and is_large and has_bf16_units()
+    return "bf16" if pays else "fp32"
+
+
+def micro_batch_size(s: Settings, processes: int) -> int:
+    """The number of sequences in one forward and backward pass."""
+    wanted = s.micro_batch_size or max(1, MICRO_BATCH_TOKENS // s.context)
+    return min(wanted, math.ceil(s.batch_size / processes))
+
+
+def refuse_if_too_big(s: Settings, vocab_size: int, device: torch.device, processes: int) -> None:
+    """Work out the bytes that training needs, before anything is built."""
+    parameters = s.trunk_parameters(vocab_size)
+    weights = 4 * 5 * parameters  # in fp32: the weights, their gradients, two moments, and a copy in passing
+    weights += 100_000 * s.layers  # Python's own objects, which count in a very deep and narrow model
+    kept_per_token = s.layers * (4 * s.dim + 7 * s.heads * s.head_size + 3 * s.mlp_size)  # for backward
+    if s.induction_steps:
+        kept_per_token += 2 * s.context  # one head's attention weights
+    activations = 4 * kept_per_token * s.context * micro_batch_size(s, processes)
+
+    remedy = "Lower --micro-batch-size or --context."
+    if weights > activations:
+        remedy = "Lower --dim, --layers or --vocab-size."
+    purpose = (
+        f"this run, with {weights / 1e9:,.1f} GB for {parameters:,} parameters "
+        f"and {activations / 1e9:,.1f} GB for activations,"
+    )
+    require_memory(weights + activations, device, purpose, remedy)
