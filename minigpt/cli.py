@@ -241,7 +241,13 @@ class Bench(Command):
     Run nothing else meanwhile.
     """
 
-    names: Annotated[tuple[Benchmark, ...], Positional("[NAME...]", "*")] = ()
+    names: Annotated[tuple[Benchmark, ...], Positional("[NAME...]", "*")] = (
+        "step",
+        "attention",
+        "decode",
+        "memory",
+        "startup",
+    )
     """Any of step, attention, decode, memory and startup, and by default all of them.
     Also prepare, which tokenises 1 GB of text."""
     compiled: bool = True
@@ -252,7 +258,7 @@ class Bench(Command):
     """Print JSON in place of the tables."""
 
     def run(self) -> None:
-        from minigpt.bench import run_benchmarks
+        from minigpt.bench.command import run_benchmarks
 
         results = {}
         for name, figures, table in run_benchmarks(self.names, self.device, self.compiled):

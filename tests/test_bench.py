@@ -1,14 +1,36 @@
-from minigpt.bench import speed
+import json
+
+import torch
+
+from minigpt.bench import resources, speed
+from minigpt.cli import main
 from minigpt.settings import ModelSettings
-from minigpt.training import hardware
+
+CPU = torch.device("cpu")
 
 
-def test_the_benchmarks_run_and_a_cpu_with_bf16_units_gets_rows_in_bf16(monkeypatch):
-    monkeypatch.setattr(speed, "SHAPE", ModelSettings(layers=1, dim=16, heads=2, context=8))
-    monkeypatch.setattr(speed, "PRODUCTS", [(8, 8, 8)])
-    monkeypatch.setattr(speed.Product, "__call__", lambda self: speed.F.linear(self.x, self.weight))
-    monkeypatch.setattr(hardware, "has_bf16_units", lambda: True)
-    rows = speed.step(rounds=1, compiled=False)["rows"]
-    assert {"minigpt", "minigpt, bf16", "transformers Qwen3, bf16", "minigpt, plain torch"} <= rows.keys()
-    assert "rope, auto" in speed.describe_attention(speed.attention(length=16, rounds=1))
-    assert "fox" in speed.describe_decode(speed.decode(prompt_tokens=2, new_tokens=2, rounds=1))
+def test_a_cpu_with_bf16_units_gets_rows_in_both_precisions(monkeypatch):
+    monkeypatch.setattr(speed, "CPU_MODEL", (ModelSettings(layers=1, dim=16, heads=2, context=8), 32))
+    monkeypatch.setattr(speed, "CPU_PRODUCTS", [(8, 8, 8, 1)])
+    monkeypatch.setattr(speed, "settled_precision", lambda *_: "bf16")
+    rows = speed.step(CPU, compiled=False, rounds=1)
+    assert {
+        "minigpt, fp32",
+        "minigpt, bf16",
+        "transformers Qwen3, bf16",
+        "minigpt, plain torch, fp32",
+    } <= rows.keys()
+
+
+def test_every_scheme_is_timed():
+    assert speed.attention(CPU, length=16, rounds=1)["rope"]["relative to rope"] == 1
+    assert {"fox", "rope, auto"} <= speed.decode(CPU, tokens=2, rounds=1).keys()
+
+
+def test_the_command_prints_a_table_or_json(monkeypatch, capsys):
+    figures = {"rope": {"256 tokens": 1234.5, "512 tokens": 1.0}}
+    monkeypatch.setattr(resources, "memory", lambda: figures)
+    assert main(["bench", "memory"]) == 0
+    assert [cell.strip() for cell in capsys.readouterr().out.split("|")[-4:-1]] == ["rope", "1,234", "1.00"]
+    assert main(["bench", "memory", "--json"]) == 0
+    assert json.loads(capsys.readouterr().out) == {"memory": figures}

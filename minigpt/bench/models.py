@@ -8,23 +8,21 @@ from minigpt.settings import ModelSettings, Settings
 from minigpt.support.errors import UserError
 
 SCALINGS = ("yarn", "dynamic", "rerope+logn", "self-extend", "auto", "window")  # one of each kind
-MISSING = "this benchmark compares with {}. Install it with: pip install {}"
+VOCAB = Settings().vocab_size
 
 
 def variants(length: int) -> dict[str, Transformer]:
-    """Plain RoPE comes first. The learned table is made long enough."""
+    """The default model under each scheme and scaling, with a learned table that is long enough."""
     settings = {pos: ModelSettings(pos=pos) for pos in ("rope", *BUILT_IN)}
     settings["learned"] = ModelSettings(pos="learned", context=length)
     settings |= {f"rope, {name}": ModelSettings().scaled(name, None) for name in SCALINGS}
     settings["rope, --window 256"] = ModelSettings(window=256)
-    return {name: Transformer(s, Settings().vocab_size).eval() for name, s in settings.items()}
+    return {name: Transformer(s, VOCAB).eval() for name, s in settings.items()}
 
 
-def qwen3(s: ModelSettings, vocab_size: int) -> Any:
-    try:
-        from transformers import Qwen3Config, Qwen3ForCausalLM
-    except ImportError:
-        raise UserError(MISSING.format("transformers", "transformers")) from None
+def qwen3(s: ModelSettings, vocab_size: int, use_cache: bool) -> Any:
+    from transformers import Qwen3Config, Qwen3ForCausalLM
+
     config = Qwen3Config(
         vocab_size=vocab_size,
         hidden_size=s.dim,
@@ -34,6 +32,7 @@ def qwen3(s: ModelSettings, vocab_size: int) -> Any:
         num_key_value_heads=s.key_heads,
         head_dim=s.head_size,
         tie_word_embeddings=s.tie_embeddings,
+        use_cache=use_cache,
         attn_implementation="sdpa",
     )
     return Qwen3ForCausalLM(config)
@@ -43,7 +42,7 @@ def x_transformer(s: ModelSettings, vocab_size: int) -> Any:
     try:
         from x_transformers import Decoder, TransformerWrapper
     except ImportError:
-        raise UserError(MISSING.format("x-transformers", "x-transformers")) from None
+        raise UserError("this benchmark compares with x-transformers. Install it with pip.") from None
     layers = Decoder(
         dim=s.dim,
         depth=s.layers,

@@ -1,22 +1,21 @@
 """What whole processes cost: peak memory, start-up, and preparing text."""
 
-import itertools
-import json
 import multiprocessing
 import os
 import subprocess
 import sys
-import tempfile
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
+from tempfile import TemporaryDirectory, mkdtemp
+from typing import Any
 
 import numpy as np
 
 from minigpt import data
-from minigpt.settings import DataSettings, Settings
-from minigpt.support.tables import table
+from minigpt.bench import Figures
+from minigpt.settings import DataSettings
 from minigpt.support.timing import interleaved
 
 LENGTHS = (256, 8192, 16_384, 32_768)
@@ -36,35 +35,37 @@ ZIPF_EXPONENT = 1.1
 WORDS_A_LINE = 100
 
 
-def memory(lengths: tuple[int, ...] = LENGTHS, cases: tuple[str, ...] = CASES) -> dict:
-    """Peak memory of a whole process that scores one long window."""
-    fresh = multiprocessing.get_context("spawn")
-    with ProcessPoolExecutor(1, fresh, max_tasks_per_child=1) as pool:
-        return {case: {n: pool.submit(_score_window, case, n).result() for n in lengths} for case in cases}
+def memory() -> Figures:
+    """The peak memory of a whole process that scores one long window, in MB."""
+    return {
+        case: {f"{length:,} tokens": _in_a_new_process(_score_window, case, length) for length in LENGTHS}
+        for case in CASES
+    }
 
 
-def describe_memory(measured: dict) -> str:
-    rows = [
-        [case, *(f"{peak:,.0f} MB" for peak in by_length.values())] for case, by_length in measured.items()
-    ]
-    return table(["tokens", *(f"{length:,}" for length in next(iter(measured.values())))], rows)
+def _in_a_new_process(function: Callable[..., Any], *arguments: object) -> Any:
+    """Call the function in a process of its own, since the peak memory of a process never comes down."""
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        return pool.submit(function, *arguments).result()
 
 
 def _score_window(case: str, length: int) -> float:
     import torch  # here, since preparing text is measured without it
 
-    from minigpt.bench.models import variants
+    from minigpt.bench.models import VOCAB, variants
     from minigpt.model.loss import token_losses
     from minigpt.support.devices import reuse_freed_memory
 
     reuse_freed_memory()
     torch.set_grad_enabled(False)
-    model, ids = variants(2)[case], torch.randint(Settings().vocab_size, (1, length + 1))
+    model = variants(2)[case]
+    ids = torch.randint(VOCAB, (1, length + 1))
     token_losses(model, model.hidden(ids[:, :-1]), ids[:, 1:])
     return peak_bytes() / 1e6
 
 
 def peak_bytes() -> int:
+    """The most memory that this process has held."""
     if sys.platform == "linux":  # where getrusage would count the parent's peak too
         return 1024 * int(Path("/proc/self/status").read_text().split("VmHWM:")[1].split()[0])
     elif sys.platform == "win32":
@@ -77,49 +78,34 @@ def peak_bytes() -> int:
         return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
 
 
-def startup(rounds: int = 7) -> dict:
+def startup(rounds: int = 7) -> Figures:
     """From launch to the first step of the default run, with a warm cache, beside `import torch`."""
 
     def launch(*arguments: str) -> None:
         subprocess.run([sys.executable, "-c", *arguments], check=True, capture_output=True)
 
-    with tempfile.TemporaryDirectory() as scratch:
-        folders = (str(Path(scratch) / str(number)) for number in itertools.count())
+    with TemporaryDirectory() as scratch:
         contestants = {
             "import torch": lambda: launch(IMPORT_TORCH),
             "train --help": lambda: launch(HELP),
-            "train, to its first step": lambda: launch(FIRST_STEP, next(folders)),
+            "train, to its first step": lambda: launch(FIRST_STEP, mkdtemp(dir=scratch)),
         }
-        return interleaved(dict(contestants), rounds)
+        seconds = interleaved(contestants, rounds)
+    return {
+        name: {"seconds": taken, "relative to the first": taken / seconds["import torch"]}
+        for name, taken in seconds.items()
+    }
 
 
-def describe_startup(measured: dict) -> str:
-    rows = [[name, f"{s:.2f}", f"{s / measured['import torch']:.2f}"] for name, s in measured.items()]
-    return table(["", "seconds", "relative to import torch"], rows)
-
-
-def prepare(sizes_mb: Sequence[float] = (100, 1000)) -> dict[float, dict[str, float]]:
+def prepare(sizes_mb: Sequence[float] = (100, 1000)) -> Figures:
     """How the time and memory that preparing a corpus takes grow with its size."""
-    results = {}
+    figures = {}
     for size in sizes_mb:
-        with tempfile.TemporaryDirectory() as folder:
-            text = Path(folder) / "text.txt"
+        with TemporaryDirectory() as folder:
+            text = Path(folder, "text.txt")
             _write_synthetic_text(text, round(size * 1e6))
-            # A fresh process, since the peak memory of a process never comes down.
-            child = subprocess.run(
-                [sys.executable, "-m", "minigpt.bench.resources", str(text)],
-                cwd=Path(__file__).parents[2],
-                env={**os.environ, "MINIGPT_CACHE": str(Path(folder) / "cache")},
-                stdout=subprocess.PIPE,
-                check=True,
-            )
-            results[size] = json.loads(child.stdout)
-    return results
-
-
-def describe_prepare(measured: dict[float, dict[str, float]]) -> str:
-    rows = [[f"{mb:,} MB", f"{row['seconds']:.0f}", f"{row['peak_mb']:.0f}"] for mb, row in measured.items()]
-    return table(["text", "seconds", "peak MB"], rows)
+            figures[f"{size:,} MB"] = _in_a_new_process(_prepare_once, text)
+    return figures
 
 
 def _write_synthetic_text(path: Path, size: int) -> None:
@@ -138,16 +124,8 @@ def _write_synthetic_text(path: Path, size: int) -> None:
             file.write(words[words != 0].tobytes()[: size - file.tell()])
 
 
-def _prepare_once(path: str) -> dict[str, float]:
-    started, cpu_started = time.perf_counter(), time.process_time()
-    corpus = data.prepare(DataSettings(data=path))
-    return {
-        "seconds": time.perf_counter() - started,
-        "cpu_seconds": time.process_time() - cpu_started,
-        "peak_mb": peak_bytes() / 1e6,
-        "tokens": len(corpus.train.tokens) + len(corpus.val.tokens),
-    }
-
-
-if __name__ == "__main__":
-    print(json.dumps(_prepare_once(sys.argv[1])))
+def _prepare_once(text: Path) -> dict[str, float]:
+    os.environ["MINIGPT_CACHE"] = str(text.with_name("cache"))
+    began = time.perf_counter()
+    data.prepare(DataSettings(data=str(text)))
+    return {"seconds": time.perf_counter() - began, "peak MB": peak_bytes() / 1e6}

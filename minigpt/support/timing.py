@@ -2,13 +2,13 @@
 
 import statistics
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 
 
-def interleaved(contestants: dict[str, Callable[[], object]], rounds: int) -> dict[str, float]:
-    """Median seconds. All take turns, so a slow spell slows all alike. The first turn is not timed."""
+def interleaved(contestants: Mapping[str, Callable[[], object]], rounds: int) -> dict[str, float]:
+    """Each contestant's median seconds. All take turns, so a slow spell slows all alike."""
     seconds: dict[str, list[float]] = {name: [] for name in contestants}
-    for _ in range(rounds + 1):
+    for _ in range(rounds + 1):  # the first round warms up, and is not counted
         for name, work in contestants.items():
             began = time.perf_counter()
             work()
