@@ -14,7 +14,7 @@ study: .venv/installed
 	$(BIN)/python scripts/sweep.py positions $(ARGS)
 
 test: .venv/installed-dev
-	$(BIN)/python -m pytest $(ARGS)
+	$(BIN)/python -m pytest -n auto --maxprocesses 4 --dist worksteal $(ARGS)
 
 gpu: .venv/installed-dev
 	-$(BIN)/python scripts/bench.py step attention decode --device $(DEVICE)

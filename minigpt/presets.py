@@ -1,5 +1,6 @@
 """Reading settings from TOML files: the presets that we ship, and the user's own."""
 
+import json
 import tomllib
 from pathlib import Path
 from typing import Any
@@ -55,8 +56,11 @@ def find_toml(name: PathLike, folder: Path, kind: str, file_kind: str) -> Path:
     """The file of that name among those shipped in `folder`, or else the user's own."""
     names = _names_in(folder)
     path = Path(name).expanduser()
-    if str(name) in names or (not path.is_file() and match_case(str(name), names) in names):
-        return folder / f"{match_case(str(name), names)}.toml"
+    shipped_name = str(name)
+    if not path.is_file():
+        shipped_name = match_case(shipped_name, names)
+    if shipped_name in names:
+        return folder / f"{shipped_name}.toml"
     if path.is_file():
         return path
     if path.suffix or len(path.parts) > 1:
@@ -69,7 +73,9 @@ def read_toml(path: Path) -> dict[str, Any]:
         raise UserError(f"{path} is over 1 MB, so it cannot be a file of settings. Text goes in --data.")
     raw = path.read_bytes()
     try:
-        return tomllib.loads(raw.decode("utf-16" if raw[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig"))
+        return tomllib.loads(
+            raw.decode(json.detect_encoding(raw))
+        )  # Windows saves UTF-16, or UTF-8 with a mark
     except UnicodeDecodeError as error:
         raise UserError(f"{path} is not UTF-8 (byte {error.start}). Save it as UTF-8.") from error
     except RecursionError:

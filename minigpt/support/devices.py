@@ -21,21 +21,23 @@ UNSOUND_MPS = "attention on MPS can be silently wrong before torch 2.13."  # pyt
 
 
 def pick_device(name: str, local_rank: int = 0) -> torch.device:
+    """The device that `--device` names. Plain `cuda` is the GPU of this process's rank on its machine."""
     if name == "auto":
         name = _best_device()
-    elif name == "mps" and torch.backends.mps.is_available() and not _mps_is_sound():
-        warn(f"{UNSOUND_MPS} Upgrade torch, or use --device cpu.")
-    if not re.fullmatch(r"cpu|mps|cuda(:\d+)?", name):
+    if name == "cuda":
+        name = f"cuda:{local_rank}"
+    if not re.fullmatch(r"cpu|mps|cuda:\d+", name):
         raise UserError(f"unknown device {name!r}. Give --device auto, cpu, cuda, cuda:N or mps.")
-    device = torch.device(f"cuda:{local_rank}" if name == "cuda" else name)
-    no_cuda = device.type == "cuda" and device.index >= torch.cuda.device_count()
-    if no_cuda or (device.type == "mps" and not torch.backends.mps.is_available()):
+    device = torch.device(name)
+    if (device.index or 0) >= torch.get_device_module(device).device_count():
         raise UserError(f"torch finds no device {device} on this machine. Use --device cpu.")
+    if name == "mps" and not _mps_is_sound():
+        warn(f"{UNSOUND_MPS} Upgrade torch, or use --device cpu.")
     return device
 
 
 def _mps_is_sound() -> bool:
-    return [int(number) for number in torch.__version__.split(".")[:2]] >= [2, 13]
+    return torch.__version__ >= "2.13"  # torch compares it as a version
 
 
 def _best_device() -> str:
@@ -46,7 +48,9 @@ def _best_device() -> str:
             return "mps"
         warn(f"{UNSOUND_MPS} Using the CPU. Upgrade torch to use the GPU.")
     elif shutil.which("nvidia-smi") and os.environ.get("CUDA_VISIBLE_DEVICES") not in ("", "-1"):
-        build = f"for CUDA {torch.version.cuda}" if torch.version.cuda else "without CUDA"
+        build = "without CUDA"
+        if torch.version.cuda:
+            build = f"for CUDA {torch.version.cuda}"
         warn(
             f"this machine has an NVIDIA driver, but torch, built {build}, can use no GPU. Using the CPU. "
             "Install the build for the CUDA that nvidia-smi shows (see the README), or pass --device cpu."
@@ -57,21 +61,28 @@ def _best_device() -> str:
 @contextmanager
 def seeded(device: torch.device, *key: int) -> Iterator[None]:
     """Dropout, and whatever a user's scheme draws from torch, numpy or Python, follows from the key alone."""
-    seed, states = hash(key), (random.getstate(), np.random.get_state())
-    gpus = [] if device.type == "cpu" else [device]
-    with torch.random.fork_rng(gpus, device_type=device.type if gpus else "cuda"):
-        (torch if gpus else torch.default_generator).manual_seed(seed)
+    seed = hash(key)
+    python_state = random.getstate()
+    numpy_state = np.random.get_state()
+    if device.type == "cpu":  # torch.manual_seed would reach the GPUs too
+        fork = torch.random.fork_rng([])
+        seed_torch = torch.default_generator.manual_seed
+    else:
+        fork = torch.random.fork_rng([device], device_type=device.type)
+        seed_torch = torch.manual_seed
+    with fork:
+        seed_torch(seed)
         random.seed(seed)
         np.random.seed(seed % 2**32)
         try:
             yield
         finally:
-            random.setstate(states[0])
-            np.random.set_state(states[1])
+            random.setstate(python_state)
+            np.random.set_state(numpy_state)
 
 
 def compiles(choice: str, device: torch.device) -> bool:
-    """On a CPU the kernels are quicker than compiled code, and need no minute of warming up."""
+    """Whether `--compile` means yes here. On a CPU our kernels are quicker, and need no warming up."""
     has_compiler = any(shutil.which(name) for name in (os.environ.get("CXX", "g++"), "cl"))
     if choice == "on" and not has_compiler:
         warn("--compile on needs a C++ compiler, and none was found. Training without compilation.")
@@ -81,9 +92,11 @@ def compiles(choice: str, device: torch.device) -> bool:
 
 
 def free_memory(device: torch.device) -> int:
-    """In bytes. A container's limit and `ulimit` count, as well as the machine's."""
+    """The bytes that we may still take. A container's limit and `ulimit` count, as well as the machine's."""
     if device.type == "cuda":
-        return torch.cuda.mem_get_info(device)[0]
+        # The driver counts as taken what torch has freed and keeps for reuse.
+        cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
+        return torch.cuda.mem_get_info(device)[0] + cached
     free = psutil.virtual_memory().available
     for name in ("memory.max", "memory/memory.limit_in_bytes"):
         path = Path("/sys/fs/cgroup") / name
@@ -93,13 +106,16 @@ def free_memory(device: torch.device) -> int:
         process = psutil.Process()
         used = process.memory_info()
         for kind, taken in ((psutil.RLIMIT_AS, used.vms), (psutil.RLIMIT_DATA, used.data)):
-            if (cap := process.rlimit(kind)[0]) != psutil.RLIM_INFINITY:
+            cap, _ = process.rlimit(kind)
+            if cap != psutil.RLIM_INFINITY:
                 free = min(free, cap - taken)
     return free
 
 
 def require_memory(needed: float, device: torch.device, purpose: str, remedy: str) -> None:
-    if needed > (free := free_memory(device)):
+    """Refuse work that needs more bytes than the device has free."""
+    free = free_memory(device)
+    if needed > free:
         raise UserError(
             f"{purpose} needs about {needed / 1e9:,.1f} GB of memory, "
             f"and {device} has {free / 1e9:,.1f} GB free. {remedy}"
@@ -107,7 +123,7 @@ def require_memory(needed: float, device: torch.device, purpose: str, remedy: st
 
 
 def reuse_freed_memory() -> None:
-    """By default glibc hands large blocks back to the system, and every step pays to fault them in again."""
+    """Stop glibc from handing large blocks back to the system. Each step would fault them in again."""
     trim_threshold, mmap_threshold = -1, -3  # from malloc.h
     if sys.platform == "linux" and (mallopt := getattr(ctypes.CDLL(None), "mallopt", None)):
         mallopt(mmap_threshold, 32 << 20)

@@ -6,12 +6,14 @@ import os
 import signal
 import sys
 import threading
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterator
 from contextlib import contextmanager, redirect_stderr, redirect_stdout
 from contextvars import ContextVar
 from typing import Any
 
 _HELD_WARNINGS: ContextVar[list[str] | None] = ContextVar("held warnings", default=None)
+STOP_SIGNALS = ("SIGINT", "SIGTERM", "SIGUSR2")  # USR2 is Slurm's time limit, under submitit
+FATAL_SIGNALS = ("SIGHUP", "SIGUSR1", "SIGBREAK")  # these count only if nothing else handles or ignores them
 REMEDIES = {
     errno.EACCES: "Check that you may read and write it and the folders above it, or give another path.",
     errno.ENOENT: "Check the spelling of the path, and that nothing moved it meanwhile.",
@@ -65,15 +67,12 @@ def deferred_signals() -> Iterator[list[int]]:
         if len(received) >= 3:
             raise KeyboardInterrupt
 
-    def named(*names: str) -> list[int]:
-        return [getattr(signal, name) for name in names if hasattr(signal, name)]
-
-    # USR2 is Slurm's time limit, under submitit. The others count only where they would kill us.
-    fatal = [n for n in named("SIGHUP", "SIGUSR1", "SIGBREAK") if signal.getsignal(n) is signal.SIG_DFL]
-    may_handle = threading.current_thread() is threading.main_thread()
-    before = {
-        n: signal.signal(n, remember) for n in named("SIGINT", "SIGTERM", "SIGUSR2") + fatal if may_handle
-    }
+    before = {}
+    if threading.current_thread() is threading.main_thread():  # no other may handle signals
+        for number in signal.Signals:
+            would_kill = number.name in FATAL_SIGNALS and signal.getsignal(number) is signal.SIG_DFL
+            if number.name in STOP_SIGNALS or would_kill:
+                before[number] = signal.signal(number, remember)
     try:
         yield received
     finally:
@@ -81,25 +80,29 @@ def deferred_signals() -> Iterator[list[int]]:
             signal.signal(number, handler)
 
 
-def unknown(kind: str, name: str, known: Iterable[str]) -> UserError:
+def unknown(kind: str, name: str, known: Collection[str]) -> UserError:
     """The error for a misspelt name, with the nearest one that exists."""
-    choices = list(known)
-    close = difflib.get_close_matches(name.lower(), choices, n=1)
-    guess = f" Did you mean {close[0]!r}?" if close else ""
-    listing = f" Choose from: {', '.join(choices)}." if len(choices) <= 20 else " See --help for the list."
-    return UserError(f"unknown {kind} {name!r}.{guess}{listing}")
+    message = f"unknown {kind} {name!r}."
+    for nearest in difflib.get_close_matches(name.lower(), known, n=1):
+        message += f" Did you mean {nearest!r}?"
+    if len(known) > 20:
+        return UserError(f"{message} See --help for the list.")
+    return UserError(f"{message} Choose from: {', '.join(known)}.")
 
 
-def match_case(name: str, known: Iterable[str]) -> str:
+def match_case(name: str, known: Collection[str]) -> str:
     """The known name that differs from this one in letter case alone, or else the name as it is."""
-    names = list(known)
-    return name if name in names else next((n for n in names if n.lower() == str(name).lower()), name)
+    if name in known:
+        return name
+    return next((other for other in known if other.lower() == name.lower()), name)
 
 
-def choice(kind: str, name: str, known: Iterable[str]) -> str:
-    if (found := match_case(name, names := list(known))) not in names:
-        raise unknown(kind, str(name), names)
-    return found
+def choice(kind: str, name: object, known: Collection[str]) -> str:
+    """The known name that was meant, in any letter case. Any other is refused."""
+    meant = match_case(str(name), known)
+    if meant not in known:
+        raise unknown(kind, meant, known)
+    return meant
 
 
 @contextmanager
@@ -128,6 +131,7 @@ def note(message: str) -> None:
 
 
 def warn(message: str) -> None:
+    """Show a warning on stderr, or keep it for `held_warnings`."""
     held = _HELD_WARNINGS.get()
     if held is None:
         note(f"warning: {message}")
@@ -155,7 +159,8 @@ class Output:
     """A stream whose reader may leave, as `head` does, or `tee` on Ctrl-C. That must cost no work."""
 
     def __init__(self, stream: Any) -> None:
-        self.stream, self.has_reader = stream, stream is not None
+        self.stream = stream
+        self.has_reader = stream is not None
 
     def write(self, text: str) -> int:
         self._try("write", text.encode(errors="backslashreplace").decode())  # a path may not be Unicode
@@ -180,5 +185,6 @@ class Output:
 
 @contextmanager
 def surviving_closed_pipes() -> Iterator[None]:
+    """Work goes on if whoever reads stdout or stderr goes away."""
     with redirect_stdout(Output(sys.stdout)), redirect_stderr(Output(sys.stderr)):
         yield

@@ -16,10 +16,11 @@ PARTIAL = ".*.[0-9]*.partial"  # what a killed write leaves behind
 
 
 def shipped(folder: str) -> Path:
-    """`configs` or `data`: inside the package in a wheel, beside it in a checkout."""
+    """Our folder `configs` or `data`. It is inside the package in a wheel, and beside it in a checkout."""
     package = Path(__file__).parents[1]
-    in_wheel = package / "_shipped" / folder
-    return in_wheel if in_wheel.is_dir() else package.parent / folder
+    if (package / "_shipped").is_dir():
+        return package / "_shipped" / folder
+    return package.parent / folder
 
 
 def cache_folder() -> Path:
@@ -35,20 +36,23 @@ def write_atomically(path: Path, content: Content) -> None:
 
 def write_together(folder: Path, files: Mapping[str, Content], replacing: Iterable[str] = ()) -> None:
     """No file in the folder changes until all the new ones are on the disk. Those in `replacing` then go."""
-    paths = [folder / name for name in files]
-    partials = [path.with_name(f".{path.name}.{os.getpid()}.partial") for path in paths]
+    partials = {}
     try:
-        for path, partial, content in zip(paths, partials, files.values(), strict=True):  # noqa: B007
-            with partial.open("wb") as file:
-                file.write(content.encode(errors="backslashreplace") if isinstance(content, str) else content)
+        for name, content in files.items():
+            path = folder / name
+            partials[path] = path.with_name(f".{path.name}.{os.getpid()}.partial")
+            if isinstance(content, str):
+                content = content.encode(errors="backslashreplace")
+            with partials[path].open("wb") as file:
+                file.write(content)
                 file.flush()
                 os.fsync(file.fileno())
-        for path, partial in zip(paths, partials, strict=True):
+        for path, partial in partials.items():
             partial.replace(path)
     except OSError as error:  # a full disk names no file
         raise OSError(error.errno, error.strerror, str(path)) from error
     finally:
-        for partial in partials:
+        for partial in partials.values():
             partial.unlink(missing_ok=True)
     for name in set(replacing) - files.keys():
         (folder / name).unlink(missing_ok=True)
@@ -64,26 +68,29 @@ def write_json(path: Path, value: Any) -> None:
 
 def read_json(path: Path) -> dict[str, Any]:
     try:
-        found = json.loads(path.read_bytes())
+        record = json.loads(path.read_bytes())
     except (OSError, ValueError, RecursionError) as error:
-        raise Damaged(
-            f"{path} is missing or damaged ({getattr(error, 'strerror', None) or error})"
-        ) from error
-    if not isinstance(found, dict):
+        reason = getattr(error, "strerror", error)
+        raise Damaged(f"{path} is missing or damaged ({reason})") from error
+    if not isinstance(record, dict):
         raise Damaged(f"{path} is missing or damaged (it is not a JSON object)")
-    return found
+    return record
 
 
 def as_argument(path: PathLike) -> str:
     """A path for a command that the user can paste: quoted, and never taken for a flag."""
     text = os.fspath(path)
-    return shlex.quote(f".{os.sep}{text}" if text.startswith("-") else text)
+    if text.startswith("-"):
+        text = f".{os.sep}{text}"
+    return shlex.quote(text)
 
 
 def finite(value: Any) -> Any:
-    """With None for NaN and infinity, which JSON lacks."""
+    """The value with None in place of each NaN and infinity, which JSON lacks."""
     if isinstance(value, dict):
         return {key: finite(item) for key, item in value.items()}
     if isinstance(value, list | tuple):
         return list(map(finite, value))
-    return None if isinstance(value, float) and not math.isfinite(value) else value
+    if isinstance(value, float) and not math.isfinite(value):
+        return None
+    return value

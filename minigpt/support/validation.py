@@ -4,7 +4,7 @@ import itertools
 import os
 import re
 import reprlib
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from typing import Annotated, Any, Literal, Self, get_args, get_origin
 
 from pydantic import AfterValidator, BaseModel, ConfigDict, ValidationError
@@ -56,7 +56,7 @@ class Checked(BaseModel):
         return values
 
 
-def by_field_name(given: Mapping[str, Any], names: Iterable[str], kind: str = "setting") -> dict[str, Any]:
+def by_field_name(given: Mapping[str, Any], names: Collection[str], kind: str = "setting") -> dict[str, Any]:
     """A key may be written like its flag, with hyphens, and in any letter case."""
     values = {}
     for key, value in given.items():
