@@ -14,6 +14,7 @@ from .positions.scheme import Band as Band
 from .positions.scheme import Scheme as Scheme
 from .positions.scheme import Scores as Scores
 from .report.writing import report as report
+from .study.frame import results as results
 from .support.errors import UserError as UserError
 from .sweep.session import sweep as sweep
 from .training.session import train as train

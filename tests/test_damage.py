@@ -101,7 +101,7 @@ def home(documents, tmp_path_factory):
         claims = json.dumps([dict.fromkeys(("id", "rule", "verdict", "parts"))])
         texts = {"claims.json": claims, "report.md": "A report", "results.csv": ""}
         patch.setattr(
-            writing, "_files", lambda record: ({"results.json": writing.as_json(record)} | texts, [])
+            writing, "_files", lambda record: ({"results.json": record.model_dump_json()} | texts, [])
         )
         Path("text").mkdir()
         Path("text/train.txt").write_text(

@@ -80,6 +80,7 @@ def test_the_commands_on_a_page(page, home, tmp_path, monkeypatch, capsys):
 )
 def test_the_python_on_a_page(page, tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
+    shutil.copytree(ROOT / "docs/study", "docs/study")
     for code in blocks(page, "python"):
         exec(code, {"minigpt": minigpt, "np": np, "nn": torch.nn, "F": torch.nn.functional})
         assert ("print(" in code) == bool(capsys.readouterr().out)

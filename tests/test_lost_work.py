@@ -103,7 +103,7 @@ def test_runs_of_an_edited_scheme_are_two_models(registered_by, tiny, tmp_path):
 
 
 def test_a_bug_in_the_report_is_not_blamed_on_the_results(rope_run, tmp_path, monkeypatch):
-    monkeypatch.setattr(writing, "arms_of", lambda runs: runs[0]["a slip"])
+    monkeypatch.setattr(writing, "arms_of", lambda runs: runs[0].settings["a slip"])
     with pytest.raises(KeyError):
         minigpt.report(rope_run, out=tmp_path)
 

@@ -40,7 +40,8 @@ def contents(folder):
 
 def reported(page):
     with page.with_name("results.csv").open(encoding="utf-8") as file:
-        return {(row["figure"], row["length"], row["value"]) for row in csv.DictReader(file)}
+        rows = csv.DictReader(file)  # `metric` was called `figure`
+        return {(row.get("metric") or row["figure"], row["length"], row["value"]) for row in rows}
 
 
 def test_a_run_gives_the_logits_that_it_gave(numbers):

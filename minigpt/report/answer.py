@@ -161,7 +161,7 @@ def _rankings(family: Family) -> list[Table]:
 
     def ranking(group: dict[str, Arm]) -> str:
         losses = {
-            pos: statistics.fmean(arm.runs[seed]["summary"]["val_loss"] for seed in seeds)
+            pos: statistics.fmean(arm.runs[seed].summary["val_loss"] for seed in seeds)
             for pos, arm in group.items()
         }
         return ", ".join(

@@ -1,23 +1,17 @@
 """What a report is made of, and its formats. Every string is plain text, which each format escapes."""
 
-import csv
-import io
 import re
 from dataclasses import dataclass, field
 from typing import Any
 
 from tabulate import LATEX_ESCAPE_RULES
 
-from minigpt.study.arms import Arm
-from minigpt.study.observations import measured
-from minigpt.study.records import Record
 from minigpt.support.pages import page
-from minigpt.support.tables import inert, printable, table
+from minigpt.support.tables import printable, table
 
 # What tabulate leaves as it is, although LaTeX would misread it or lack it.
 LATEX = {"|": r"\textbar{}", "[": "{[}", "]": "{]}", "*": "{*}"}
 LATEX |= {"×": r"$\times$", "“": "``", "”": "''", "…": r"\ldots{}"}
-SERIES = ("curve", "by-position")  # many points each, and kept in results.json
 
 
 @dataclass(frozen=True)
@@ -142,26 +136,3 @@ def as_latex(tables: list[Table]) -> str:
         parts += [r"\begin{adjustbox}{max width=\linewidth}", tabular.translate(str.maketrans(LATEX))]
         parts += [r"\end{adjustbox}", r"\end{table}"]
     return "\n".join(parts) + "\n"
-
-
-def as_csv(arms: list[Arm], models: list[Record]) -> str:
-    """One metric of one run in each row. `basis` numbers the sets of metrics that may be compared."""
-    text, bases = io.StringIO(), dict[object, int]()
-    writer = csv.writer(text, lineterminator="\n")
-    writer.writerow(
-        ["model", "pos", "task", "seed", "source", "basis", "scaling", "length", "item", "figure", "value"]
-    )
-    rows: list[Any] = [
-        (a.label, a["pos"], a.task, seed, o) for a in arms for seed, o in dict.fromkeys(a.observed)
-    ]
-    for model in models:
-        rows += [
-            (model["name"], found["pos"], None, None, o)
-            for found in model["measurements"]
-            for o in measured(found)
-        ]
-    for *keys, o in rows:
-        if o.source not in SERIES and o.metric != "scored":
-            basis = bases.setdefault(o.basis, len(bases) + 1)
-            writer.writerow(map(inert, [*keys, o.source, basis, o.variant and str(o.variant), *o[3:]]))
-    return text.getvalue()

@@ -45,7 +45,7 @@ def text_of(line: Line) -> str:
     """The name of the text that it was measured on."""
     if line.basis.text == line.arm["val_data"]:
         return line.arm.text
-    found = (m for run in line.arm.runs.values() for m in run["measurements"])
+    found = (m for run in line.arm.runs.values() for m in run.measurements)
     return next(m["data"] for m in found if m["data_hash"] == line.basis.text)
 
 

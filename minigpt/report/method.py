@@ -5,17 +5,17 @@ import numpy as np
 from minigpt.positions.remap import rerope
 from minigpt.positions.scalings import Scaling
 from minigpt.report.document import Command, Dials, Element, Paragraph, Section, Table
+from minigpt.runs.records import Report
 from minigpt.settings import ModelSettings
 from minigpt.study.arms import Arm
-from minigpt.study.records import Record
 
 FACTOR = 4
 PAIRS = (0, 3, 6, 9)
 
 
-def method(record: Record, arms: list[Arm]) -> Section:
+def method(record: Report, arms: list[Arm]) -> Section:
     def row(arm: Arm) -> list[str]:
-        s, summary = arm.first["settings"], arm.first["summary"]
+        s, summary = arm.first.settings, arm.first.summary
         return [
             *(arm.label, s["data"], ", ".join(map(str, sorted(arm.runs)))),
             *(f"{s['layers']} × {s['dim']}", f"{summary['parameters']:,}", f"{s['context']:,}"),
@@ -25,9 +25,9 @@ def method(record: Record, arms: list[Arm]) -> Section:
     header = ["Model", "Data", "Seeds", "Shape", "Parameters", "Context", "Steps × batch", "Optimiser, rate"]
     machines = sorted(
         {
-            f"{run['summary'].get('device', '?').partition(':')[0]} in "
-            f"{run['summary'].get('precision', '?')} with torch {run['versions'].get('torch', '?')}"
-            for run in record["runs"]
+            f"{run.summary.get('device', '?').partition(':')[0]} in "
+            f"{run.summary.get('precision', '?')} with torch {run.versions.get('torch', '?')}"
+            for run in record.runs
         }
     )
     return Section(
@@ -55,9 +55,9 @@ def method(record: Record, arms: list[Arm]) -> Section:
     )
 
 
-def limits(record: Record, arms: list[Arm]) -> Section:
+def limits(record: Report, arms: list[Arm]) -> Section:
     parameters, tokens = (
-        max(run["summary"][key] for run in record["runs"]) for key in ("parameters", "train_tokens")
+        max(run.summary[key] for run in record.runs) for key in ("parameters", "train_tokens")
     )
     elements: list[Element] = [
         Paragraph(
@@ -74,19 +74,19 @@ def limits(record: Record, arms: list[Arm]) -> Section:
     ]
     if alone := sum(len(arm.runs) == 1 for arm in arms):
         elements.append(Paragraph(f"{alone} of the {len(arms)} models have one seed, and so no interval."))
-    if record["missing"]:
+    if record.missing:
         elements.append(
-            Table("Left out of this report.", ["Job and cause"], [[t] for t in record["missing"]], prose=True)
+            Table("Left out of this report.", ["Job and cause"], [[t] for t in record.missing], prose=True)
         )
     return Section("Limits", elements)
 
 
-def rebuilding(record: Record) -> Section:
+def rebuilding(record: Report) -> Section:
     elements: list[Element] = []
-    for sweep in record["sweeps"]:
+    for sweep in record.sweeps:
         elements += [
-            Paragraph(f"This trains and measures “{sweep['title']}” from nothing:"),
-            Command(sweep["command"]),
+            Paragraph(f"This trains and measures “{sweep.title}” from nothing:"),
+            Command(sweep.command),
         ]
     elements += [
         Paragraph("In this report's folder, this writes it again from results.json alone:"),

@@ -7,26 +7,24 @@ from minigpt.measure.evaluation.plots import compare_models
 from minigpt.probe_registry import PROBES
 from minigpt.report import plots
 from minigpt.report.document import Element, Paragraph, Picture, Section, Table
+from minigpt.runs.records import Json, ReportedModel
 from minigpt.study.arms import Arm
-from minigpt.study.records import Record
 from minigpt.support.tables import pivot
 
 
-def side_by_side(models: list[Record], arms: list[Arm]) -> Section:
-    def key(found: Record) -> tuple[str, str]:
+def side_by_side(models: list[ReportedModel], arms: list[Arm]) -> Section:
+    def key(found: Json) -> tuple[str, str]:
         return found.get("text_hash") or found["data_hash"], found["protocol"]
 
-    groups: dict[tuple[str, str], list[tuple[str, Record]]] = {}
-    for name, found in (
-        (m["name"], found) for m in models for found in m["measurements"] if "protocol" in found
-    ):
+    groups: dict[tuple[str, str], list[tuple[str, Json]]] = {}
+    for name, found in ((m.name, found) for m in models for found in m.measurements if "protocol" in found):
         groups.setdefault(key(found), []).append((name, found))
     elements: list[Element] = []
     for place, theirs in groups.items():
         ours = [
             (arm.label + f", seed {next(iter(arm.runs))}" * (len(arm.runs) > 1), found)
             for arm in arms
-            for found in arm.first["measurements"]
+            for found in arm.first.measurements
             if "protocol" in found and key(found) == place
         ]
         elements += _compared([*ours, *theirs])
@@ -36,16 +34,14 @@ def side_by_side(models: list[Record], arms: list[Arm]) -> Section:
                     "No run was measured on this text in this way. Give their evaluations the same `data`."
                 )
             )
-    for name, found in (
-        (m["name"], found) for m in models for found in m["measurements"] if "probes" in found
-    ):
+    for name, found in ((m.name, found) for m in models for found in m.measurements if "probes" in found):
         elements += [
             _probed(name, found, probe) for probe in PROBES if found["probes"].get(probe, {}).get("rows")
         ]
     return Section("Models side by side", elements)
 
 
-def _compared(named: list[tuple[str, Record]]) -> list[Element]:
+def _compared(named: list[tuple[str, Json]]) -> list[Element]:
     models, plain = [found for _, found in named], [name for name, _ in named]
     names = [
         name + f" ({plain[: at + 1].count(name)})" * (plain.count(name) > 1) for at, name in enumerate(plain)
@@ -70,7 +66,7 @@ def _compared(named: list[tuple[str, Record]]) -> list[Element]:
     return elements
 
 
-def _probed(name: str, found: Record, probe: str) -> Table:
+def _probed(name: str, found: Json, probe: str) -> Table:
     entry = PROBES[probe]
     by_length = entry.by_length and entry.item
     rows = [

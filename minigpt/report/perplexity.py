@@ -194,7 +194,7 @@ class Perplexity:
 
 
 def _worse_than_guessing(lines: list[Line], rows: list[Row]) -> list[Element]:
-    vocabulary = lines[0].arm.first["vocab_size"]
+    vocabulary = lines[0].arm.first.vocab_size
     worse = [f"{row['label']} at {row['place']:,}" for row in rows if row.get("mean", 0) > vocabulary]
     return [Paragraph(f"Worse than guessing evenly among {vocabulary:,} tokens: {'; '.join(worse)}.")] * bool(
         worse

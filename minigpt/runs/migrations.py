@@ -6,6 +6,7 @@ A record is migrated in memory as it is opened, and its file stays as it is. Two
 
 import json
 import re
+from collections import defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from itertools import islice
@@ -46,64 +47,63 @@ def current_run(record: RunRecord) -> RunRecord:
     return record.model_copy(update=changes)
 
 
-def current_measurement(found: Json, settings: Json | None = None) -> Json:
-    """The results of `evaluate` or `probe` for one model, whose `settings` are known if it is a run."""
-    if "precision" not in found:  # from the first release
-        found |= {"precision": "fp32", "start_token": False, "text_hash": None, "code_hash": None}
-        _rename_former_scalings(found, settings or current_settings({}))
-    return found | {"format_version": FORMAT_VERSION}
-
-
-def _rename_former_scalings(found: Json, settings: Json) -> None:
-    """Where a name meant another method than it does now, the two must never be pooled."""
-    is_own_dynamic = settings["rope_scaling"].startswith("dynamic") and settings["rope_factor"]
-    for row in _scaled_rows(found):
-        if "fixed_factor" not in row:  # a probe said so in its label alone
-            row["fixed_factor"] = row["factor"] if ", factor " in row["label"] else None
-    for row in _scaled_rows(found):
-        if row["scaling"] == "auto" and row.get("resolved") == "tempered":
-            _rename(found, "auto", "tempered")
-        # With no factor given, `dynamic` took n/L, and so counted the length twice.
-        is_dynamic = row["scaling"] in ("dynamic", "dynamic+logn")
-        if is_dynamic and not (is_own_dynamic or row["fixed_factor"] or row["factor"] == 1):
-            _rename(found, row["scaling"], f"{row['scaling']}, factor n/L")
-
-
-def keep_autos_apart(measurements: list[Json]) -> None:
-    """In version 1, `auto` was `peaks` within 1× too. Beside today's, such results go by that name."""
-
-    def auto_within_1x(found: Json) -> set[str]:
-        rows = (row for row in _scaled_rows(found) if row.get("length", 0) <= found["training_length"])
-        return {
-            row.get("resolved", "") for row in rows if row["scaling"] == "auto" and found["pos"] == "rope"
-        }
-
-    if any("none" in auto_within_1x(found) for found in measurements):
-        for found in measurements:
-            if "peaks" in auto_within_1x(found):
-                _rename(found, "auto", "peaks")
-
-
-def _scaled_rows(found: Json) -> list[Json]:
-    tables = found["probes"].values() if "probes" in found else [found]
-    return [row for table in tables for row in table["rows"] if "scaling" in row]
-
-
-def _rename(found: Json, scaling: str, name: str) -> None:
-    for item in [*_scaled_rows(found), *found.get("series", [])]:
-        if item["scaling"] == scaling and not item["fixed_factor"]:
-            item["scaling"] = name
-
-
-def current_report(report: Report) -> Report:
+def update_report(report: Report) -> None:
     """Bring a report's results.json up to date."""
     for run in report.runs:
         run.settings = current_settings(run.settings)
         run.vocab_size = run.vocab_size or max(257, run.settings["vocab_size"])  # the size that was asked for
-        run.measurements = [current_measurement(found, run.settings) for found in run.measurements]
+        for measurement in run.measurements:
+            update_measurement(measurement, run.settings)
     for model in report.models:
-        model.measurements = [current_measurement(found) for found in model.measurements]
-    return report
+        for measurement in model.measurements:
+            update_measurement(measurement, {})
+
+
+def update_measurement(measurement: Json, settings: Json) -> None:
+    """Bring one model's results of `evaluate` or `probe` up to date. It has `settings` if it is a run."""
+    measurement["format_version"] = FORMAT_VERSION
+    if "precision" in measurement:
+        return
+    # The rest is for the first release. Where it meant another method by a name, the two are never pooled.
+    measurement.update(precision="fp32", start_token=False, text_hash=None, code_hash=None)
+    for row in _scaled_rows(measurement):
+        if "fixed_factor" not in row:  # a probe said so in its label alone
+            row["fixed_factor"] = row["factor"] if ", factor " in row["label"] else None
+    is_own_dynamic = settings.get("rope_factor") and settings["rope_scaling"].startswith("dynamic")
+    for row in _scaled_rows(measurement):
+        scaling = row["scaling"]
+        if scaling == "auto" and row.get("resolved") == "tempered":
+            _rename(measurement, "auto", "tempered")
+        # With no factor given, `dynamic` took n/L, and so counted the length twice.
+        if scaling in ("dynamic", "dynamic+logn") and not (
+            is_own_dynamic or row["fixed_factor"] or row["factor"] == 1
+        ):
+            _rename(measurement, scaling, f"{scaling}, factor n/L")
+
+
+def keep_autos_apart(report: Report) -> None:
+    """In version 1, `auto` was `peaks` within 1× too. Beside today's, such results go by that name."""
+    by_meaning = defaultdict(list)
+    for model in report.runs + report.models:
+        for found in model.measurements:
+            for row in _scaled_rows(found):
+                is_within_1x = row.get("length", 0) <= found["training_length"]
+                if found["pos"] == "rope" and row["scaling"] == "auto" and is_within_1x:
+                    by_meaning[row.get("resolved")].append(found)
+    if "none" in by_meaning:
+        for found in by_meaning["peaks"]:
+            _rename(found, "auto", "peaks")
+
+
+def _scaled_rows(measurement: Json) -> Iterator[Json]:
+    for table in [measurement, *measurement.get("probes", {}).values()]:
+        yield from (row for row in table.get("rows", []) if "scaling" in row)
+
+
+def _rename(measurement: Json, scaling: str, name: str) -> None:
+    for row in [*_scaled_rows(measurement), *measurement.get("series", [])]:
+        if row["scaling"] == scaling and not row["fixed_factor"]:
+            row["scaling"] = name
 
 
 def sweep_defaults(sweep: Path, todays: Json) -> Json:

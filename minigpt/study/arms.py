@@ -1,220 +1,280 @@
-"""Arms, which are runs that differ in their seed alone, and their names in a report."""
+"""Arms and their labels. An arm is a set of runs that differ in their seed alone, and counts as one model."""
 
-import json
-from collections import Counter
+from collections import Counter, defaultdict
+from collections.abc import Callable, Hashable, Iterable
 from dataclasses import dataclass, field
+from functools import cache
+from operator import attrgetter
+from types import SimpleNamespace
 from typing import Any
 
-from minigpt.data.tasks import find_task
-from minigpt.measure.plan import label
+from minigpt.data.tasks import TASKS, find_task
 from minigpt.positions.registry import BUILT_IN, ignored_settings, takes_scalings
 from minigpt.presets import preset_names, read_config
-from minigpt.settings import EXECUTION, Settings
-from minigpt.study.observations import METRICS, Observation, Variant, observations
-from minigpt.study.records import Record
+from minigpt.runs.records import Json, ReportedRun
+from minigpt.settings import default_settings
+from minigpt.study.observations import Observation, Variant, observations
 from minigpt.study.statistics import BySeed
 from minigpt.support.errors import warn
-from minigpt.training.defaults import todays_defaults
-from minigpt.training.resolve import new_settings
 
-DEFAULTS = Settings().model_dump()
-UNNAMED = {"seed", "pos", "init_from", "data"}
+DEFAULTS = default_settings()
+LABELLED = [name for name in DEFAULTS if name not in ("seed", "pos", "init_from", "data")]
 IMPLIED_IN_A_FINE_TUNE = {"rope_scaling", "context", "rope_factor", "rope_original_context"}
 
 
 @dataclass(eq=False)
 class Arm:
-    settings: dict[str, Any]  # with hashes of the text in place of its names, and without the seed
+    """Runs that differ in their seed alone. `arm[name]` is one of their settings."""
+
+    settings: Json  # without the seed, and with hashes in place of the names of the texts and the tokenizer
     parent: "Arm | None"
-    runs: dict[int, Record] = field(default_factory=dict)  # by seed
-    observed: list[tuple[int, Observation]] = field(default_factory=list)
+    runs: dict[int, ReportedRun] = field(default_factory=dict)  # by seed
+    observed: list[tuple[int, Observation]] = field(default_factory=list)  # each with its seed
+    named: Json = field(default_factory=dict)  # the settings, with a name for each of those hashes
     label: str = ""
-    named: dict[str, Any] = field(default_factory=dict)  # the settings, with the texts under distinct names
 
     def __getitem__(self, setting: str) -> Any:
         return self.settings[setting]
 
     @property
-    def first(self) -> Record:
+    def first(self) -> ReportedRun:
         return next(iter(self.runs.values()))
 
     @property
     def task(self) -> str | None:
-        task = find_task(self.first["settings"]["data"])
+        task = find_task(self.first.settings["data"])
         return task.name if task else None
 
     @property
+    def is_tuned(self) -> bool:
+        return self.first.parent is not None
+
+    @property
     def text(self) -> str:
-        """The one that it was validated on."""
-        return (self.named["val_data"] or self.named["data"]) + " (tuning slice)" * self.named["tuning"]
+        """The name of the text that the arm was validated on."""
+        name = self.named["val_data"] or self.named["data"]
+        if self["tuning"]:
+            return f"{name} (tuning slice)"
+        return name
 
     @property
     def label_on_its_text(self) -> str:
-        return (
-            self.label.replace(f", on {self.named['data']}", "") if not self.named["val_data"] else self.label
-        )
-
-    @property
-    def is_tuned(self) -> bool:
-        return self.first["parent"] is not None
-
-    def get(self, source: str, metric: str, variant: Variant | None = None, **where: Any) -> BySeed:
-        """One metric, by seed. `where` may fix its length, item or basis."""
-        if metric not in METRICS[source][1]:  # a slip must not pass for "not measured"
-            raise LookupError(f"{source} has no metric {metric}")
-        found = self._matching(source=source, metric=metric, variant=variant, **where)
-        return BySeed({(o.basis, seed): o.value for seed, o in found})
-
-    def seen(self, source: str, key: str, **where: Any) -> list[Any]:
-        """The values that one key of the observations takes, in the order in which they come."""
-        return list(dict.fromkeys(getattr(o, key) for _, o in self._matching(source=source, **where)))
-
-    def seeds_in(self, **wanted: Any) -> int:
-        return len({seed for seed, _ in self._matching(**wanted)})
-
-    def _matching(self, **wanted: Any) -> list[tuple[int, Observation]]:
-        return [(seed, o) for seed, o in self.observed if all(getattr(o, k) == v for k, v in wanted.items())]
+        """The label for a table that names the text already."""
+        if self.named["val_data"]:
+            return self.label
+        return self.label.replace(f", on {self.named['data']}", "")
 
     def label_under(self, variant: Variant | None) -> str:
-        return f"{self.label} + {variant}" if variant else self.label
+        if variant:
+            return f"{self.label} + {variant}"
+        return self.label
+
+    def get(self, source: str, metric: str, variant: Variant | None = None, **where: Any) -> BySeed:
+        """Return one metric for each seed. `where` may fix its length, item or basis."""
+        matching = self._matching(source=source, metric=metric, variant=variant, **where)
+        return BySeed({(observation.basis, seed): observation.value for seed, observation in matching})
+
+    def seen(self, source: str, key: str, **where: Any) -> list[Any]:
+        """Return the values that one key of the observations takes, in the order in which they come."""
+        matching = self._matching(source=source, **where)
+        return list(dict.fromkeys(getattr(observation, key) for _, observation in matching))
+
+    def seeds_in(self, **where: Any) -> int:
+        """Count the seeds that have such an observation."""
+        return len({seed for seed, _ in self._matching(**where)})
+
+    def _matching(self, **where: Any) -> list[tuple[int, Observation]]:
+        keys_of = attrgetter(*where)
+        wanted = keys_of(SimpleNamespace(**where))
+        return [(seed, observation) for seed, observation in self.observed if keys_of(observation) == wanted]
 
     def differs_only_in(self, other: "Arm", *names: str) -> bool:
-        free = {*names, *ignored_settings(self["pos"]), *ignored_settings(other["pos"])}
-        return self.parent is other.parent and all(
-            v == other[k] for k, v in self.settings.items() if k not in free
-        )
-
-
-def arms_of(runs: list[Record]) -> list[Arm]:
-    arms: dict[str, Arm] = {}
-    by_id: dict[str, Arm] = {}
-    seeds: dict[str, int] = {}
-    for run in _parents_first(runs):
-        parent = by_id.get(run["parent"])
-        hashes, settings = run["hashes"], DEFAULTS | run["settings"]
-        settings |= {
-            "data": hashes["train"],
-            "val_data": hashes["validation"],
-            "tokenizer": hashes["tokenizer"],
+        """Whether the two are alike but for these settings, and those that either scheme ignores."""
+        compared = self.settings.keys() - {
+            *names,
+            *ignored_settings(self["pos"]),
+            *ignored_settings(other["pos"]),
         }
-        settings |= {"seed": None, "init_from": None if parent else run["parent"]}
-        settings |= {"split": DEFAULTS["split"]} | _named_by_code(run, runs)  # the hashes tell splits apart
+        return self.parent is other.parent and all(self[name] == other[name] for name in compared)
+
+
+def arms_of(runs: list[ReportedRun]) -> list[Arm]:
+    """Group runs into labelled arms, in the order of a report: by task, fine-tunes last, and by scheme."""
+    ranks = {pos: rank for rank, pos in enumerate(BUILT_IN)}
+    arms = sorted(
+        _grouped_runs(runs), key=lambda arm: (arm.task or "", arm.is_tuned, ranks.get(arm["pos"], len(ranks)))
+    )
+    _name_texts(arms)
+    for kin in _groups(arms, lambda arm: (arm.task, arm.is_tuned)):
+        by_text = _groups(kin, lambda arm: arm.named["data"])
+        for peers in by_text:
+            for arm, settings in _telling_settings(peers).items():
+                arm.label = _label(arm, settings)
+                if len(by_text) > 1:
+                    arm.label += f", on {arm.named['data']}"
+    for namesakes in _groups(arms, lambda arm: (arm.label, arm.task)):
+        if len(namesakes) > 1:  # some differences, such as an edited text, do not show in the settings
+            for arm in namesakes:
+                arm.label += f" ({arm.first.name})"
+    return arms
+
+
+def _groups(arms: list[Arm], key: Callable[[Arm], Hashable]) -> list[list[Arm]]:
+    groups = defaultdict(list)
+    for arm in arms:
+        groups[key(arm)].append(arm)
+    return list(groups.values())
+
+
+def _grouped_runs(runs: list[ReportedRun]) -> Iterable[Arm]:
+    """Put each run in its arm. A second run with the same settings and seed is left out."""
+    arms: dict[Hashable, Arm] = {}
+    places: dict[Any, tuple[Arm, int]] = {}  # by a run's id, its arm and its seed there
+    versions = _versions_of_own_code(runs)
+    for run in _parents_first(runs):
         # A fine-tune is paired with its parent, whatever seed its own batches had.
-        seed = seeds[run["id"]] = seeds.get(run["parent"], run["settings"]["seed"])
-        plain = settings | {name: DEFAULTS[name] for name in ignored_settings(settings["pos"])}
-        for kept in (plain, settings):  # a setting that the scheme ignores counts only to tell twins apart
-            arm = by_id[run["id"]] = arms.setdefault(json.dumps([kept, id(parent)]), Arm(kept, parent))
+        parent, seed = places.get(run.parent, (None, run.settings["seed"]))
+        settings = DEFAULTS | run.settings | versions.get(run.id, {})
+        settings.update(data=run.hashes.train, val_data=run.hashes.validation, tokenizer=run.hashes.tokenizer)
+        settings.update(split=DEFAULTS["split"], seed=None, init_from=None)  # the hashes tell splits apart
+        if not parent:
+            settings["init_from"] = run.parent
+        # A setting that the scheme ignores counts only if it is needed to tell two runs apart.
+        ignored = {name: DEFAULTS[name] for name in ignored_settings(settings["pos"])}
+        for shared in (settings | ignored, settings):
+            arm = arms.setdefault((parent, *shared.items()), Arm(shared, parent))
             if seed not in arm.runs:
+                arm.runs[seed] = run
+                arm.observed += [(seed, observation) for observation in observations(run)]
                 break
-        if twin := arm.runs.get(seed):
-            warn(f"{run['name']} has the settings and the seed of {twin['name']}, so it is left out.")
-            continue
-        arm.runs[seed] = run
-        arm.observed += [(seed, observation) for observation in observations(run)]
-    ordered = sorted(arms.values(), key=lambda arm: (arm.task or "", arm.is_tuned, _rank(arm["pos"])))
-    _name_texts(ordered)
-    for arm in ordered:
-        kin = [other for other in ordered if (other.task, other.is_tuned) == (arm.task, arm.is_tuned)]
-        arm.label = _name_among(arm, kin)
-    for arm in ordered:  # some differences, such as an edited text, do not show in the settings
-        alike = [other for other in ordered if (other.label, other.task) == (arm.label, arm.task)]
-        for other in alike if len(alike) > 1 else []:
-            other.label += f" ({other.first['name']})"
-    return ordered
+        else:
+            warn(f"{run.name} has the settings and the seed of {arm.runs[seed].name}, so it is left out.")
+        places[run.id] = arm, seed
+    return arms.values()
 
 
-def _named_by_code(run: Record, runs: list[Record]) -> dict[str, str]:
-    """If a user's scheme or scaling was edited between runs, each version is named with its hash."""
-    if not run.get("code_hash"):
-        return {}
-    setting = "rope_scaling" if run["settings"]["pos"] in BUILT_IN else "pos"
-    name = run["settings"][setting]
-    versions = {other.get("code_hash") for other in runs if other["settings"][setting] == name} - {None}
-    return {setting: f"{name} ({run['code_hash'][:6]})"} if len(versions) > 1 else {}
+def _parents_first(runs: list[ReportedRun]) -> list[ReportedRun]:
+    by_id: dict[Any, ReportedRun] = {run.id: run for run in runs}
+
+    def ancestors(run: ReportedRun) -> int:
+        if run.parent in by_id:
+            return 1 + ancestors(by_id[run.parent])
+        return 0
+
+    return sorted(runs, key=ancestors)
+
+
+def _versions_of_own_code(runs: list[ReportedRun]) -> dict[str, Json]:
+    """If a user's scheme or scaling was edited between runs, give each run, by id, a name for its version."""
+    users = defaultdict(list)
+    for run in runs:
+        if run.code_hash:
+            setting = "rope_scaling" if run.settings["pos"] in BUILT_IN else "pos"
+            users[setting, run.settings[setting]].append(run)
+    versions: dict[str, Json] = {}
+    for (setting, name), group in users.items():
+        if len({run.code_hash for run in group}) > 1:
+            versions |= {run.id: {setting: f"{name} ({run.code_hash:.6})"} for run in group}
+    return versions
 
 
 def _name_texts(arms: list[Arm]) -> None:
-    """One text has one name, though it was moved. Two files of one name get their hashes too."""
+    """Fill in `named`. One text has one name, though it was moved. Two of one name get their hashes too."""
     names: dict[str, str] = {}
     for arm in arms:
-        given = DEFAULTS | arm.first["settings"]
-        own = {"data": names.setdefault(arm["data"], given["data"]), "val_data": given["val_data"]}
-        arm.named = (
-            arm.settings
-            | own
-            | {"tokenizer": given["tokenizer"], "init_from": None if arm.parent else given["init_from"]}
-        )
-    keys = {arm: (arm.parent, *arm.named.values()) for arm in arms}
-    counts = Counter(keys.values())
-    for arm in arms:
-        if counts[keys[arm]] > 1:
-            alike = [other for other in arms if keys[other] == keys[arm]]
-            for name in ("data", "val_data", "tokenizer"):
-                if arm.named[name] and len({other[name] for other in alike}) > 1:
-                    arm.named[name] += f" ({arm[name][:6]})"
-                    break
+        given = arm.first.settings
+        arm.named = arm.settings | {"val_data": given["val_data"], "tokenizer": given["tokenizer"]}
+        arm.named["data"] = names.setdefault(arm["data"], given["data"])
+        if not arm.parent:
+            arm.named["init_from"] = given["init_from"]
+    for namesakes in _groups(arms, lambda arm: (arm.parent, *arm.named.values())):
+        for name in ("data", "val_data", "tokenizer"):
+            if namesakes[0].named[name] and len({arm[name] for arm in namesakes}) > 1:
+                for arm in namesakes:
+                    arm.named[name] += f" ({arm[name]:.6})"
+                break
 
 
-def _parents_first(runs: list[Record]) -> list[Record]:
-    by_id = {run["id"]: run for run in runs}
+def _telling_settings(peers: list[Arm]) -> dict[Arm, Json]:
+    """For each of some arms on one text, return the settings that set it apart from the others.
 
-    def depth(run: Record) -> int:
-        return 1 + depth(by_id[run["parent"]]) if run["parent"] in by_id else 0
-
-    return sorted(runs, key=depth)
-
-
-def _rank(pos: str) -> int:
-    return BUILT_IN.index(pos) if pos in BUILT_IN else len(BUILT_IN)
-
-
-def _name_among(arm: Arm, kin: list[Arm]) -> str:
-    """Its scheme, and whatever else sets it apart.
-
-    A default, or the value in its text's preset, goes unsaid if most runs or all of its scheme have it.
+    An unusual value is told unless all have it. The usual value is told only if at most half have it, and
+    another arm of the same scheme does not.
     """
-    own, on_its_text = arm.named, [other for other in kin if other.named["data"] == arm.named["data"]]
-    presets = (preset for preset in map(read_config, preset_names()) if preset.get("data") == own["data"])
-    usual = new_settings(
-        {"data": f"task:{arm.task}"} if arm.task else next(presets, {}), todays_defaults()
-    ).model_dump()
-
-    def tells(name: str) -> bool:
-        readers = [other for other in on_its_text if name not in ignored_settings(other["pos"])]
-        alike = sum(other.named[name] == own[name] for other in readers)
-        if own[name] != usual.get(name):
-            return arm not in readers or alike < len(readers)
-        has_twin = any(other["pos"] == arm["pos"] and other.named[name] != own[name] for other in readers)
-        return has_twin and 2 * alike <= len(readers)
-
-    telling = {name: value for name, value in own.items() if name not in UNNAMED and tells(name)}
-    text = [f"on {own['data']}"] if len({other.named["data"] for other in kin}) > 1 else []
-    if not arm.is_tuned:
-        return ", ".join([own["pos"], *_as_preset_and_rest(telling, own["pos"]), *text])
-    scaling = [label(own["rope_scaling"], None)] if takes_scalings(own["pos"]) else []
-    rest = [_words(item) for item in telling.items() if item[0] not in IMPLIED_IN_A_FINE_TUNE]
-    return ", ".join([f"{own['pos']} tuned at {own['context']}", *scaling, *rest, *text])
+    usual = DEFAULTS | _usual_on_its_text(peers[0])
+    telling: dict[Arm, Json] = {arm: {} for arm in peers}
+    for name in LABELLED:
+        readers = {arm for arm in peers if name not in ignored_settings(arm["pos"])}
+        counts = Counter(arm.named[name] for arm in readers)
+        unusual_schemes = {arm["pos"] for arm in readers if arm.named[name] != usual[name]}
+        for arm in peers:
+            value = arm.named[name]
+            if value == usual[name]:
+                tells = arm["pos"] in unusual_schemes and 2 * counts[value] <= len(readers)
+            else:
+                tells = arm not in readers or len(counts) > 1
+            if tells:
+                telling[arm][name] = value
+    return telling
 
 
-def _as_preset_and_rest(settings: dict[str, Any], pos: str) -> list[str]:
-    for preset in preset_names():
-        named = {
-            name: value for name, value in read_config(preset, pos).items() if name not in EXECUTION | UNNAMED
-        }
-        if named and named.items() <= settings.items():
-            return [preset, *(_words(item) for item in settings.items() if item[0] not in named)]
-    return list(map(_words, settings.items()))
+def _usual_on_its_text(arm: Arm) -> Json:
+    """Return the defaults of the arm's task, or else the preset that was made for its text."""
+    if arm.task:
+        return TASKS[arm.task].defaults
+    for preset in _presets(None).values():
+        if preset.get("data") == arm.named["data"]:
+            return preset
+    return {}
 
 
-def _words(setting: tuple[str, Any]) -> str:
-    name, value = setting
-    words = "v rotated" if name == "rope_values" else name.removeprefix("rope_").replace("_", " ")
-    if isinstance(value, bool):
-        return words if value else f"no {words}"
-    return f"no {words}" if value is None else f"{words} {value_words(value)}"
+@cache
+def _presets(pos: str | None) -> dict[str, Json]:
+    return {name: read_config(name, pos) for name in preset_names()}
+
+
+def _label(arm: Arm, settings: Json) -> str:
+    """Name an arm by its scheme and these settings. A preset's name stands for all of its own."""
+    pos = arm["pos"]
+    words = [pos]
+    said = set()
+    if arm.is_tuned:
+        words = [f"{pos} tuned at {arm['context']}"]
+        said = IMPLIED_IN_A_FINE_TUNE
+        if takes_scalings(pos):
+            words.append(str(Variant(arm["rope_scaling"])))
+    else:
+        for preset, values in _presets(pos).items():
+            said = values.keys() & LABELLED
+            if said and all(name in settings and settings[name] == values[name] for name in said):
+                words.append(preset)
+                break
+        else:
+            said = set()
+    words += [_setting_words(name, value) for name, value in settings.items() if name not in said]
+    return ", ".join(words)
+
+
+def _setting_words(name: str, value: Any) -> str:
+    words = name.removeprefix("rope_").replace("_", " ")
+    if name == "rope_values":
+        words = "v rotated"
+    if value is True:
+        return words
+    if value is False or value is None:
+        return f"no {words}"
+    return f"{words} {value_words(value)}"
 
 
 def value_words(value: Any) -> str:
-    if isinstance(value, bool) or value is None:
-        return {True: "on", False: "off", None: "unset"}[value]
-    return f"{value:.12g}" if isinstance(value, float) else str(value)
+    """Spell a setting's value for a reader."""
+    match value:
+        case True:
+            return "on"
+        case False:
+            return "off"
+        case None:
+            return "unset"
+        case float():
+            return f"{value:.12g}"
+    return str(value)

@@ -5,10 +5,10 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
+from minigpt.runs.records import ReportedModel
 from minigpt.study import rules
 from minigpt.study.arms import Arm
 from minigpt.study.evidence import Evidence
-from minigpt.study.records import Record
 from minigpt.study.statistics import Part, overall
 
 HAVIV = "Haviv et al., arXiv 2203.16634"
@@ -326,7 +326,7 @@ GROUPS = {
 CLAIMS = sorted(itertools.chain(*GROUPS.values()), key=lambda claim: claim.id)
 
 
-def judge_claims(arms: list[Arm], models: Sequence[Record] = ()) -> list[dict[str, Any]]:
+def judge_claims(arms: list[Arm], models: Sequence[ReportedModel] = ()) -> list[dict[str, Any]]:
     """What claims.json holds."""
     evidence, judged = Evidence(arms, models), []
     for claim in CLAIMS:

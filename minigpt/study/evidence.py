@@ -3,10 +3,10 @@
 from collections.abc import Iterator, Sequence
 
 from minigpt.measure.statistics import COPIES
+from minigpt.runs.records import Json, ReportedModel
 from minigpt.study.arms import Arm
 from minigpt.study.effects import difference, loss_at
 from minigpt.study.observations import Variant, sample_size
-from minigpt.study.records import Record
 from minigpt.study.statistics import BySeed
 
 NOTHING = BySeed({})
@@ -18,7 +18,7 @@ CODE = "sympy-source"
 class Evidence:
     """Each comparison is the largest set of text models that differ in their scheme alone."""
 
-    def __init__(self, arms: list[Arm], models: Sequence[Record] = ()) -> None:
+    def __init__(self, arms: list[Arm], models: Sequence[ReportedModel] = ()) -> None:
         self.arms = arms
         self.pretrained = [model for model in models if _is_extendable(model)]
         self.text = [arm for arm in arms if not arm.task and is_plain(arm)]
@@ -80,7 +80,7 @@ def copies(arm: Arm) -> bool:
 
 def best(arms: list[Arm]) -> Arm | None:
     """By seeds, and then by training."""
-    return max(arms, key=lambda arm: (len(arm.runs), arm.first["summary"]["train_tokens"]), default=None)
+    return max(arms, key=lambda arm: (len(arm.runs), arm.first.summary["train_tokens"]), default=None)
 
 
 def get(arm: Arm | None, source: str, metric: str, variant: Variant | None = None, **where: object) -> BySeed:
@@ -100,22 +100,22 @@ def far_recall(arm: Arm | None, multiple: int, variant: Variant | None = None) -
     return furthest, arm.get("recall", "gain", variant, length=length, item=furthest)
 
 
-def rows_at_4x(model: Record, scaling: str, probe: str | None = None) -> Iterator[Record]:
+def rows_at_4x(model: ReportedModel, scaling: str, probe: str | None = None) -> Iterator[Json]:
     """Of a pretrained model's evaluations or of one probe, the largest sample first."""
-    for found in sorted(model["measurements"], key=sample_size, reverse=True):
+    for found in sorted(model.measurements, key=sample_size, reverse=True):
         source = found.get("probes", {}).get(probe, {}) if probe else found
         if probe or found.get("protocol") == "same-targets":
             wanted = {"scaling": scaling, "fixed_factor": None, "length": 4 * found["training_length"]}
             yield from (row for row in source.get("rows", []) if wanted.items() <= row.items())
 
 
-def _is_extendable(model: Record) -> bool:
-    recalls = (found.get("probes", {}).get("recall", {}) for found in model["measurements"])
+def _is_extendable(model: ReportedModel) -> bool:
+    recalls = (found.get("probes", {}).get("recall", {}) for found in model.measurements)
     breaks = any((row["ratio"] or 0) >= BREAKS for row in rows_at_4x(model, "none"))
     return breaks and any(found.get("copies") for found in recalls)
 
 
 def _weight(peers: dict[str, Arm]) -> tuple[int, int, int, int]:
     arms = list(peers.values())
-    runs, tokens = sum(len(arm.runs) for arm in arms), arms[0].first["summary"]["train_tokens"]
+    runs, tokens = sum(len(arm.runs) for arm in arms), arms[0].first.summary["train_tokens"]
     return len(arms), runs, tokens, sum(len(arm.observed) for arm in arms)

@@ -1,43 +1,46 @@
-"""A run's results as one flat list under typed keys, from which claims and tables all pick in one way."""
+"""A model's results as one flat list of values, from which the frame, the claims and the tables all pick."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
 from minigpt.measure.plan import label
 from minigpt.positions.registry import takes_scalings
 from minigpt.probe_registry import PROBES
-from minigpt.study.records import Record
+from minigpt.runs.records import Json, ReportedRun
+from minigpt.study.gathering import rounded
 
-# For each source: the key that tells its rows apart, and the metrics that are kept.
-METRICS: dict[str, tuple[str | None, tuple[str, ...]]] = {
-    "validation": (None, ("loss", "bpb", "accuracy")),
-    "curve": ("tokens", ("loss",)),
-    "evaluate": (None, ("loss", "bpb", "accuracy", "scored")),
-    "far-targets": (None, ("far_loss", "rest_loss")),
-    "by-position": ("position", ("loss",)),
-    "controls": ("name", ("change",)),
-    "copying": (None, ("best_gain_inside",)),
-    **{name: (probe.item, probe.metrics) for name, probe in PROBES.items()},
-}
+# These metrics are taken from a run's summary and from an evaluation. PROBES lists those of each probe.
+FINAL = ("loss", "bpb", "accuracy", "parameters", "train_tokens")
+EVALUATED = ("loss", "ppl", "bpb", "accuracy", "ratio", "versus_window", "scored")
 
 
 class Basis(NamedTuple):
-    """What a metric was measured on. Two may be compared only if this is the same."""
+    """What a metric was measured on. Two values may be compared only if this is the same."""
 
     text: str  # a hash
     tokenizer: str
+    precision: str = "fp32"
+    targets: str = ""  # how they were chosen, in words
     protocol: str | None = None
     task: str | None = None
-    targets: str = ""  # how they were chosen
+
+    def with_remark(self, words: str) -> "Basis":
+        return self._replace(targets=self.targets + words)
 
     def __str__(self) -> str:
-        how = f"; task:{self.task}" if self.task else f"; protocol {self.protocol}" if self.protocol else ""
-        return f"text {self.text[:8]}, tokenizer {self.tokenizer[:8]}{how}{self.targets}"
+        words = f"text {self.text[:8]}, tokenizer {self.tokenizer[:8]}"
+        if self.task:
+            words += f"; task:{self.task}"
+        elif self.protocol:
+            words += f"; protocol {self.protocol}"
+        if self.precision != "fp32":
+            words += f", in {self.precision}"
+        return words + self.targets
 
 
 class Variant(NamedTuple):
-    """A scaling other than the run's own."""
+    """A scaling other than the model's own."""
 
     scaling: str
     factor: float | None = None  # if it is fixed
@@ -47,96 +50,118 @@ class Variant(NamedTuple):
 
 
 class Observation(NamedTuple):
+    """One measured value. docs/study.md lists the sources."""
+
     source: str
     basis: Basis
     variant: Variant | None
     length: int | None
-    item: Any  # a distance, a span, a layer...
+    factor: float | None  # the one that the scaling took at this length
+    item: Any  # a distance, a span, a layer or the like
     metric: str
     value: float
+    low: float | None  # the 95% interval that the measurement gave, if it gave one
+    high: float | None
 
 
-Rows = Iterator[tuple[str, Basis, list[Record]]]
+def observations(run: ReportedRun) -> Iterator[Observation]:
+    """Yield all that is known of a run: from its training, and from each of its measurements."""
+    basis = Basis(run.hashes.validation, run.hashes.tokenizer)
+    summary = {name.removeprefix("val_"): value for name, value in run.summary.items()}
+    yield from _in_row("validation", basis, summary, FINAL)
+    for tokens, loss in run.curve:
+        yield from _in_row("curve", basis, {"loss": loss}, ["loss"], tokens)
 
-
-def observations(run: Record) -> Iterator[Observation]:
-    own = run["settings"]["rope_scaling"]
-    same = {own} if takes_scalings(run["settings"]["pos"]) else {own, "auto"}
-    return _observed(_rows(run), own, same)
-
-
-def measured(found: Record) -> Iterator[Observation]:
-    """Of one measurement of a model that is not a run."""
-    return _observed(_measurement(found, ""), "none", {"none"})
-
-
-def sample_size(found: Record) -> float:
-    return found.get("samples") or found["max_tokens"] or math.inf
-
-
-def _observed(tables: Rows, own: str, same: set[str]) -> Iterator[Observation]:
-    for source, basis, rows in tables:
-        item, metrics = METRICS[source]
-        for row in rows:
-            scaling, factor = row.get("scaling", own), row.get("fixed_factor")
-            variant = None if scaling in same and not factor else Variant(scaling, factor)
-            keys = source, basis, variant, row.get("length"), row.get(item or "")
-            yield from (Observation(*keys, name, row[name]) for name in metrics if row.get(name) is not None)
-
-
-def _rows(run: Record) -> Rows:
-    hashes = run["hashes"]
-    basis = Basis(hashes["validation"], hashes["tokenizer"])
-    yield "validation", basis, [{name.removeprefix("val_"): value for name, value in run["summary"].items()}]
-    yield "curve", basis, [{"tokens": tokens, "loss": loss} for tokens, loss in run["curve"]]
-
-    def preference(found: Record) -> tuple[bool, float]:
+    def preference(measurement: Json) -> tuple[bool, float]:
         """A claim takes the first that will do: the run's own text, and then the largest sample."""
-        return found["data_hash"] != hashes["validation"], -sample_size(found)
+        return measurement["data_hash"] != basis.text, -sample_size(measurement)
 
-    was_edited = len({found.get("code_hash") for found in run["measurements"]} - {None}) > 1
-    for found in sorted(run["measurements"], key=preference):
-        code = f", scheme file {found['code_hash'][:8]}" if was_edited and found.get("code_hash") else ""
-        if (trained := found.get("training_length")) not in (None, run["settings"]["context"]):
-            code += f", 1× taken as {trained:,}"  # the scalings extend from there
-        yield from _measurement(found, code)
-
-
-def _measurement(found: Record, how: str) -> Rows:
-    how += ", in bf16" * (found.get("precision") == "bf16") + ", with start tokens" * bool(
-        found.get("start_token")
-    )
-    basis = Basis(found["data_hash"], found["tokenizer_hash"], targets=how)
-    return _probed(found, basis) if "probes" in found else _evaluated(found, basis)
+    code_hashes = {measurement["code_hash"] for measurement in run.measurements} - {None}
+    for measurement in sorted(run.measurements, key=preference):
+        remarks = ""
+        if len(code_hashes) > 1 and measurement["code_hash"]:  # the user edited it between measurements
+            remarks += f", scheme file {measurement['code_hash'][:8]}"
+        if measurement["training_length"] != run.settings["context"]:  # the scalings extend from there
+            remarks += f", 1× taken as {measurement['training_length']:,}"
+        yield from measured(measurement, run.settings["rope_scaling"], remarks)
 
 
-def _evaluated(found: Record, basis: Basis) -> Rows:
-    protocol, targets = found["protocol"], basis.targets
-    for name, value in (("stride", found["stride"]), ("targets at most", found["max_tokens"])):
-        targets += f", {name} {value:,}" if value else ""
-    longest = max(row["length"] for row in found["rows"])
-    if protocol == "same-targets":  # which tokens are its targets depends on this
-        targets += f", longest length {longest:,}"
-    task = found["data"].removeprefix("task:") if protocol == "task" else None
-    basis = basis._replace(protocol=protocol, task=task, targets=targets)
-    yield "evaluate", basis, [row | {"scored": float(row["loss"] is not None)} for row in found["rows"]]
-    far = f", far from {found.get('training_length')} to {longest}"  # a fine-tune has other far targets
-    yield "far-targets", basis._replace(targets=targets + far), found["rows"]
-    for series in found["series"]:
-        bins = series.get("loss_by_position", [])
-        yield "by-position", basis, [series | b | {"position": (b["start"] + b["stop"]) / 2} for b in bins]
+def sample_size(measurement: Json) -> float:
+    return measurement.get("samples") or measurement["max_tokens"] or math.inf
 
 
-def _probed(found: Record, basis: Basis) -> Rows:
-    basis = basis._replace(targets=f"{basis.targets}; {found['samples']} samples")
-    for name, findings in found["probes"].items():
+def measured(measurement: Json, own_scaling: str = "none", remarks: str = "") -> Iterator[Observation]:
+    """Yield the values in the results of one `evaluate` or `probe`. `remarks` go into their basis."""
+    if measurement["start_token"]:
+        remarks += ", with start tokens"
+    basis = Basis(measurement["data_hash"], measurement["tokenizer_hash"], measurement["precision"], remarks)
+    as_trained = {Variant(own_scaling)}
+    if not takes_scalings(measurement["pos"]):
+        as_trained.add(Variant("auto"))
+
+    read = _in_probing if "probes" in measurement else _in_evaluation
+    for observation in read(measurement, basis):
+        if observation.variant in as_trained:
+            observation = observation._replace(variant=None)
+        yield observation
+
+
+def _in_evaluation(evaluation: Json, basis: Basis) -> Iterator[Observation]:
+    longest = max(row["length"] for row in evaluation["rows"])
+    basis = basis._replace(protocol=evaluation["protocol"])
+    if evaluation["stride"]:
+        basis = basis.with_remark(f", stride {evaluation['stride']:,}")
+    if evaluation["max_tokens"]:
+        basis = basis.with_remark(f", targets at most {evaluation['max_tokens']:,}")
+    if basis.protocol == "same-targets":  # which tokens are its targets depends on the longest length
+        basis = basis.with_remark(f", longest length {longest:,}")
+    if basis.protocol == "task":
+        basis = basis._replace(task=evaluation["data"].removeprefix("task:"))
+    far_basis = basis.with_remark(f", far from {evaluation['training_length']} to {longest}")
+
+    for row in evaluation["rows"]:
+        derived = {"scored": float(row["loss"] is not None)}
+        for end in ("low", "high"):  # the loss has the interval of the perplexity
+            if row.get(f"ppl_{end}"):
+                derived[f"loss_{end}"] = rounded(math.log(row[f"ppl_{end}"]))
+        yield from _in_row("evaluate", basis, row | derived, EVALUATED)
+        yield from _in_row("far-targets", far_basis, row, ["far_loss", "rest_loss"])
+    for series in evaluation["series"]:
+        for positions in series.get("loss_by_position", []):
+            middle = (positions["start"] + positions["stop"]) / 2
+            yield from _in_row("by-position", basis, series | positions, ["loss"], middle)
+
+
+def _in_probing(probing: Json, basis: Basis) -> Iterator[Observation]:
+    basis = basis.with_remark(f"; {probing['samples']} samples")
+    for name, findings in probing["probes"].items():
         if name not in PROBES:  # a later release may have more probes
             continue
-        windows = f" of {found['training_length']:,} tokens"
-        if PROBES[name].by_length:  # its windows end where the longest has room
-            windows = f", longest length {max(found['lengths']):,}"
-        if name == "pairs" and found["pairs"]:
-            windows += f"; pairs {found['pairs_hash'][:8]} from {found['pairs']}"
-        yield name, basis._replace(targets=basis.targets + windows), findings["rows"]
-        yield "controls", basis, findings.get("controls", [])
-        yield "copying", basis, [findings]
+        probe = PROBES[name]
+        if probe.by_length:  # its windows end where the longest has room
+            windows = f", longest length {max(probing['lengths']):,}"
+        else:
+            windows = f" of {probing['training_length']:,} tokens"
+        if name == "pairs" and probing["pairs"]:
+            windows += f"; pairs {probing['pairs_hash'][:8]} from {probing['pairs']}"
+        for row in findings["rows"]:
+            item = row.get(probe.item, findings.get("device"))  # a timing's item is its device
+            yield from _in_row(name, basis.with_remark(windows), row, probe.metrics, item)
+        for control in findings.get("controls", []):
+            yield from _in_row("controls", basis, control, ["change"], control["name"])
+        yield from _in_row("copying", basis, findings, ["best_gain_inside"])
+
+
+def _in_row(
+    source: str, basis: Basis, row: Json, metrics: Iterable[str], item: Any = None
+) -> Iterator[Observation]:
+    """Yield those of the metrics that a row of stored results has a value for."""
+    variant = None
+    if "scaling" in row:
+        variant = Variant(row["scaling"], row.get("fixed_factor"))
+    place = source, basis, variant, row.get("length"), row.get("factor"), item
+    for metric in metrics:
+        if row.get(metric) is not None:
+            yield Observation(
+                *place, metric, row[metric], row.get(f"{metric}_low"), row.get(f"{metric}_high")
+            )

@@ -214,9 +214,7 @@ def _over_documents(row: Row, metric: str) -> Estimate:
 
 def pretrained_perplexity(scaling: str, e: Evidence) -> list[Part]:
     return [
-        weigh(
-            f"Perplexity at 4× relative to 1×, {model['name']}", _over_documents(row, "ratio"), "below", FLAT
-        )
+        weigh(f"Perplexity at 4× relative to 1×, {model.name}", _over_documents(row, "ratio"), "below", FLAT)
         for model in e.pretrained
         for row in [row for row in rows_at_4x(model, scaling) if row["ratio"]][:1]
     ]
@@ -227,7 +225,7 @@ def pretrained_recall(scaling: str, e: Evidence) -> list[Part]:
     for model in e.pretrained:
         row = max(rows_at_4x(model, scaling, "recall"), key=lambda row: row["distance"], default=None)
         if row and 4 * row["distance"] > row["length"]:
-            what = f"Recall from {row['distance']:,} tokens back, {model['name']} (nats)"
+            what = f"Recall from {row['distance']:,} tokens back, {model.name} (nats)"
             parts.append(weigh(what, _over_documents(row, "gain"), "above", COPIES, ".2f"))
     return parts
 
@@ -272,7 +270,7 @@ def biases_slow_decoding(on_cpu: bool, e: Evidence) -> list[Part]:
     def time(pos: str) -> BySeed:
         arm = arms.get(pos)
         runs = arm.runs.values() if arm else []
-        timings = (found.get("probes", {}).get("decoding") for run in runs for found in run["measurements"])
+        timings = (found.get("probes", {}).get("decoding") for run in runs for found in run.measurements)
         if {timing.get("device", "cpu") == "cpu" for timing in timings if timing} != {on_cpu}:
             arm = None
         return get(arm, "decoding", "slowdown", length=arm and 4 * arm["context"]).map(math.log)

@@ -3,32 +3,40 @@
 import math
 import uuid
 
-from minigpt.settings import Settings
-from minigpt.study.arms import arms_of
+from minigpt.runs.records import Report, ReportedRun
+from minigpt.study.arms import DEFAULTS, arms_of
 from minigpt.study.claims import judge_claims
 
 SEEDS = (0, 1, 2)
-HEAD = {"data": "text", "data_hash": "v" * 8, "tokenizer_hash": "t" * 8}
+VALIDATION, TOKENIZER = "v" * 8, "t" * 8
+MEASUREMENT = {
+    "pos": "rope",
+    "data": "text",
+    "data_hash": VALIDATION,
+    "tokenizer_hash": TOKENIZER,
+    "code_hash": None,
+    "precision": "fp32",
+    "start_token": False,
+}
 
 
-def run(seed=0, *measurements, loss=4.0, accuracy=None, parent=None, tokenizer="t" * 8, **settings):
-    s = Settings().model_dump() | settings | {"seed": seed}
-    summary = {"val_loss": loss, "val_bpb": loss / 3, "parameters": 1000}
-    summary |= {} if accuracy is None else {"val_accuracy": accuracy}
-    return {
-        **{"name": f"run-{seed}", "id": uuid.uuid4().hex, "parent": parent and parent["id"], "settings": s},
-        "hashes": {"tokenizer": tokenizer, "train": s["data"], "validation": "v" * 8},
-        "summary": summary | {"train_tokens": s["steps"] * 1024},
-        **{
-            "curve": [[1024, loss + 1], [2048, loss]],
-            "versions": {},
-            "vocab_size": s["vocab_size"],
-            "code_hash": None,
-        },
-        "measurements": [
-            {"training_length": s["context"]} | found | {"pos": s["pos"]} for found in measurements
+def run(seed=0, *measurements, loss=4.0, accuracy=None, parent=None, tokenizer=TOKENIZER, **changes):
+    settings = DEFAULTS | changes | {"seed": seed}
+    summary = {"val_loss": loss, "val_bpb": loss / 3, "val_accuracy": accuracy}
+    return ReportedRun(
+        name=f"run-{seed}",
+        id=uuid.uuid4().hex,
+        parent=parent and parent.id,
+        settings=settings,
+        hashes={"tokenizer": tokenizer, "train": settings["data"], "validation": VALIDATION},
+        summary=summary | {"parameters": 1000, "train_tokens": settings["steps"] * 1024},
+        curve=[[1024, loss + 1], [2048, loss]],
+        vocab_size=settings["vocab_size"],
+        measurements=[
+            {"training_length": settings["context"]} | found | {"pos": settings["pos"]}
+            for found in measurements
         ],
-    }
+    )
 
 
 def evaluation(protocol="same-targets", lengths=(256, 512, 1024), **ppl_by_scaling):
@@ -39,17 +47,32 @@ def evaluation(protocol="same-targets", lengths=(256, 512, 1024), **ppl_by_scali
         for length, ppl in zip(lengths, ppls, strict=True)
     ]
     series = [{"scaling": scaling, "fixed_factor": None} for scaling in ppl_by_scaling]
-    return HEAD | {"protocol": protocol, "stride": 128, "max_tokens": 4096, "rows": rows, "series": series}
+    return MEASUREMENT | {
+        "protocol": protocol,
+        "stride": 128,
+        "max_tokens": 4096,
+        "rows": rows,
+        "series": series,
+    }
 
 
 def probe(name, *rows, **findings):
-    return HEAD | {
+    return MEASUREMENT | {
         "samples": 32,
         "pairs": None,
         "lengths": [1024],
         "training_length": 256,
         "probes": {name: {"applies": True, "rows": list(rows)} | findings},
     }
+
+
+def saved(folder, runs, title="Made up"):
+    """Make the folder that of a report on these runs."""
+    sweeps = [{"title": title, "command": f"minigpt sweep {title}"}]
+    report = Report(format_version=2, sweeps=sweeps, missing=[title], runs=runs)
+    folder.mkdir(exist_ok=True)
+    (folder / "results.json").write_text(report.model_dump_json(), "utf-8")
+    return folder
 
 
 def claim(number, runs, *models):

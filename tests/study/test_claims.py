@@ -10,6 +10,7 @@ from made_up import SEEDS, claim, evaluation, probe, run
 from scipy import stats
 
 from minigpt.report.papers import beside_the_papers
+from minigpt.runs.records import ReportedModel
 from minigpt.study.arms import arms_of
 from minigpt.study.claims import CLAIMS
 from minigpt.study.statistics import BySeed, Incomparable
@@ -204,13 +205,9 @@ def test_learned_positions_stop_only_where_others_go_on(learned, other, verdict)
 
 
 def test_one_failing_part_contradicts_and_one_missing_part_leaves_doubt():
-    runs = [
-        one for seed in SEEDS for one in biases_slow_decoding(seed, 0.1) if one["settings"]["pos"] != "t5"
-    ]
+    runs = [one for seed in SEEDS for one in biases_slow_decoding(seed, 0.1) if one.settings["pos"] != "t5"]
     assert claim(13, runs)["verdict"] == "inconclusive"
-    quick = [
-        one for seed in SEEDS for one in biases_slow_decoding(seed, -0.1) if one["settings"]["pos"] == "t5"
-    ]
+    quick = [one for seed in SEEDS for one in biases_slow_decoding(seed, -0.1) if one.settings["pos"] == "t5"]
     assert claim(13, runs + quick)["verdict"] == "contradicted"
     assert claim(31, runs + quick)["verdict"] == "not tested"
 
@@ -269,8 +266,8 @@ def test_a_budget_that_teaches_nothing_proves_nothing():
 
 def test_a_fine_tune_is_paired_with_its_own_parent():
     runs = [one for seed in SEEDS for one in linear_interpolation(seed, 0.03)]
-    for tuned in (one for one in runs if one["parent"]):
-        tuned["settings"]["seed"] = 0
+    for tuned in (one for one in runs if one.parent):
+        tuned.settings["seed"] = 0
     assert claim(11, runs)["parts"][0]["seeds"] == 3
 
 
@@ -284,9 +281,7 @@ def test_a_claim_rests_on_the_largest_evaluation_of_the_runs_own_text():
 
 
 def test_one_budget_cannot_show_that_rotating_beats_adding():
-    runs = [
-        one for seed in SEEDS for one in rotating_beats_adding(seed, 0.1) if one["settings"]["steps"] == 400
-    ]
+    runs = [one for seed in SEEDS for one in rotating_beats_adding(seed, 0.1) if one.settings["steps"] == 400]
     assert claim(4, runs)["verdict"] == "not tested"
 
 
@@ -305,8 +300,8 @@ def test_schemes_are_compared_only_where_nothing_else_differs(difference):
 
 def test_other_targets_are_not_compared():
     runs = [one for seed in SEEDS for one in linear_interpolation(seed, 0.03)]
-    for tuned in (one for one in runs if one["parent"]):
-        tuned["measurements"][0]["stride"] = 64
+    for tuned in (one for one in runs if one.parent):
+        tuned.measurements[0]["stride"] = 64
     part = claim(11, runs)["parts"][0]
     assert (part["verdict"], "not compared" in part["figure"]) == ("not tested", True)
     assert (
@@ -354,7 +349,8 @@ def pretrained(scaling, ratio, gain, unscaled=9.0, copies=True, distance=896):
     near, far = row(scaling, "gain", 3, distance=224), row(scaling, "gain", gain, distance=distance)
     scored = evaluation() | {"rows": rows, "training_length": 256}
     trial = scored | {"max_tokens": 8, "rows": [row(scaling, "ratio", 5)]}
-    return {"name": "hf:big", "measurements": [trial, scored, probe("recall", far, near, copies=copies)]}
+    recalled = probe("recall", far, near, copies=copies)
+    return ReportedModel.model_construct(name="hf:big", measurements=[trial, scored, recalled])
 
 
 @pytest.mark.parametrize(("scaling", "first"), [("ntk", 32), ("yarn", 34)])

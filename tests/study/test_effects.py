@@ -5,7 +5,7 @@ import math
 import re
 
 import pytest
-from made_up import SEEDS, evaluation, run
+from made_up import SEEDS, evaluation, run, saved
 from scipy import stats
 
 import minigpt
@@ -13,7 +13,6 @@ from minigpt.report.answer import sentence
 from minigpt.report.lines import comparable, paired_rows
 from minigpt.study.arms import DEFAULTS, arms_of
 from minigpt.study.effects import families
-from minigpt.study.records import as_json
 
 NOISE = (0.002, -0.003, 0.001)
 
@@ -26,7 +25,7 @@ def grid(loss, seeds=SEEDS, **axes):
         value = 4 + 0.3 * seed + loss(**cell) + number * NOISE[seed]
         runs.append(run(seed, evaluation(none=[math.exp(value)] * 3), loss=value, **cell))
         text = cell.get("data", "v") * 8
-        runs[-1]["hashes"]["validation"] = runs[-1]["measurements"][0]["data_hash"] = text
+        runs[-1].hashes.validation = runs[-1].measurements[0]["data_hash"] = text
     return runs
 
 
@@ -35,11 +34,8 @@ def said(runs, baseline=None):
     return {effect.axis: sentence(effect) for effect in family.effects() if not effect.metric.where}
 
 
-def report_on(runs, folder, **keywords):
-    (folder / "results.json").write_text(
-        as_json({"format_version": 1, "sweeps": [], "missing": [], "runs": runs}), "utf-8"
-    )
-    return (minigpt.report(folder, **keywords).parent / "report.md").read_text("utf-8").replace("\\", "")
+def report_on(runs, folder):
+    return minigpt.report(saved(folder, runs)).with_name("report.md").read_text("utf-8").replace("\\", "")
 
 
 def test_a_planted_effect_is_found_with_its_interval_and_an_idle_axis_is_not():
@@ -115,7 +111,7 @@ def test_twins_from_an_earlier_release_do_not_dilute_an_effect():
 def test_results_on_another_text_never_pass_for_the_runs_own(tmp_path):
     runs = grid(lambda pos: 0, pos=["rope", "t5"])
     for one in runs:
-        one["measurements"][0] |= {"data": "other.txt", "data_hash": "o" * 8}
+        one.measurements[0] |= {"data": "other.txt", "data_hash": "o" * 8}
     text = report_on(runs, tmp_path)
     assert "At 1,024 tokens" not in text and "4×" not in text.partition("## Perplexity")[0]
     assert "as it was trained, on other.txt" in text

@@ -6,7 +6,7 @@ import shutil
 from xml.etree import ElementTree
 
 import pytest
-from made_up import SEEDS, evaluation, probe, run
+from made_up import SEEDS, evaluation, probe, run, saved
 from support import CHROMIUM, ROOT
 
 import minigpt
@@ -14,19 +14,8 @@ from minigpt.cli import main
 from minigpt.presets import read_config
 from minigpt.report.plots import SCHEME_COLOURS
 from minigpt.study.arms import arms_of
-from minigpt.study.records import as_json
 
 NASTY = "=1+<script>alert(1)</script> | $\\frac{x}$ & \\input{a}_%#"
-
-
-def saved(folder, runs, title="Made up"):
-    folder.mkdir()
-    sweeps = [{"title": title, "command": f"minigpt sweep {title}", "seconds": 1}]
-    (folder / "results.json").write_text(
-        as_json({"format_version": 1, "sweeps": sweeps, "missing": [title], "runs": runs}), "utf-8"
-    )
-    (folder / "claims.json").write_text("[]")
-    return folder
 
 
 def read(folder, name):
@@ -78,7 +67,7 @@ def test_the_reference_report_rebuilds_from_its_results(tmp_path):
 
 
 def test_a_perplexity_above_the_vocabulary_is_called_worse_than_guessing(tmp_path):
-    runs = [run(0, evaluation(none=(50, 999, 1001)), pos="sinusoidal") | {"vocab_size": 1000}]
+    runs = [run(0, evaluation(none=(50, 999, 1001)), pos="sinusoidal", vocab_size=1000)]
     text = read(minigpt.report(saved(tmp_path / "one", runs)).parent, "report.md")
     assert "Worse than guessing evenly among 1,000 tokens: sinusoidal at 1,024." in text
 
@@ -94,7 +83,12 @@ def test_results_of_an_earlier_auto_are_not_pooled_with_todays(tmp_path):
     def measured(seed, resolved):
         scored, auto = evaluation(auto=[50, 60, 70]), {"scaling": "auto", "resolved": resolved}
         scored["rows"] = [row | auto for row in scored["rows"]]
-        return run(seed, scored, probe("attention", auto | {"label": "auto", "length": 1024, "entropy": 3}))
+        made_up = run(
+            seed, scored, probe("attention", auto | {"label": "auto", "length": 1024, "entropy": 3})
+        )
+        for measurement in made_up.measurements:
+            del measurement["precision"]  # as in the first release
+        return made_up
 
     out = minigpt.report(saved(tmp_path / "two", [measured(0, "tempered"), measured(1, "peaks")])).parent
     seeds = re.findall(r"\| rope \+ (\w+) +\| +(\d) ", read(out, "report.md"))
@@ -139,7 +133,7 @@ def test_any_run_folders_make_a_report(rope_run, learned_run, tmp_path, capsys):
     assert main(["report", str(mine), "--out", str(tmp_path / "out")]) == 0
     assert "not of this run's final weights" in capsys.readouterr().err
     rows = list(csv.DictReader(read(tmp_path / "out", "results.csv").splitlines()))
-    losses = [float(row["value"]) for row in rows if (row["source"], row["figure"]) == ("evaluate", "loss")]
+    losses = [float(row["value"]) for row in rows if (row["source"], row["metric"]) == ("evaluate", "loss")]
     assert losses == pytest.approx([row["loss"] for row in measured["rows"]], rel=1e-5)
     assert json.loads(read(tmp_path / "out", "claims.json"))[4]["verdict"] == "reproduced"
     assert "unfinished: not finished" in read(tmp_path / "out", "report.md")
@@ -153,24 +147,26 @@ def test_far_targets_share_a_basis_only_at_one_training_length(tmp_path):
 
     folder = saved(tmp_path / "saved", [trained_at(256), trained_at(512)])
     rows = list(csv.DictReader(read(minigpt.report(folder).parent, "results.csv").splitlines()))
-    assert len({row["basis"] for row in rows if (row["source"], row["figure"]) == ("evaluate", "loss")}) == 1
-    assert len({row["basis"] for row in rows if row["figure"] == "far_loss"}) == 2
+    assert len({row["basis"] for row in rows if (row["source"], row["metric"]) == ("evaluate", "loss")}) == 1
+    assert len({row["basis"] for row in rows if row["metric"] == "far_loss"}) == 2
 
 
 def test_bad_requests_lose_nothing(rope_run, tmp_path, capsys):
     (tmp_path / "report.md").write_text("Mine")
-    damaged = saved(tmp_path / "damaged", [{"id": "1"}])
+    damaged = saved(tmp_path / "damaged", [run()])
+    (damaged / "results.json").write_text(read(damaged, "results.json").replace("hashes", "ashes"))
     for arguments, remedy in (
         ([rope_run, "--out", tmp_path], "would be replaced"),
         ([rope_run, "--out", tmp_path / "report.md"], "is a file"),
         ([tmp_path / "nowhere"], "is not a folder"),
         ([tmp_path], "holds no run"),
         ([damaged], "damaged"),
-        ([], "nothing to report on"),
     ):
         assert main(["report", *map(str, arguments)]) == 2
         assert remedy in capsys.readouterr().err
     assert read(tmp_path, "report.md") == "Mine"
+    with pytest.raises(minigpt.UserError, match="nothing to report on"):
+        minigpt.report([])
 
 
 @pytest.mark.skipif(not CHROMIUM, reason="needs Chromium on the PATH, or in $CHROMIUM")
