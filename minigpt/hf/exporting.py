@@ -24,7 +24,7 @@ from minigpt.model.transformer import Transformer
 from minigpt.settings import ModelSettings
 from minigpt.support.errors import UserError, warn
 from minigpt.support.files import write_atomically
-from minigpt.support.lock import require_free
+from minigpt.support.lock import require_empty
 
 ROTATED = ("q_proj.weight", "k_proj.weight", "q_norm.weight", "k_norm.weight", "q_proj.bias", "k_proj.bias")
 
@@ -88,7 +88,7 @@ def _in_halves(weight: Tensor, head_dim: int) -> Tensor:
 def _new_folder(out: Path) -> Iterator[Path]:
     """A hidden folder to write in. What it holds appears at `out` only once all of it is written."""
     existed = out.exists()
-    require_free(out, "export")
+    require_empty(out)
     partial = (out if existed else out.parent) / f".{out.name}.{os.getpid()}.partial"
     for left in partial.parent.glob(
         f".{glob.escape(out.name)}.[0-9]*.partial"

@@ -111,15 +111,17 @@ class Run:
         return not read_metrics(self.folder) and not any((self.folder / name).exists() for name in saved)
 
     def tokenizer(self) -> Tokenizer:
+        """Return the run's tokenizer. That of a fine-tune has the special tokens of its pretrained parent."""
         path = self.folder / "tokenizer.json"
+        fingerprint = None
         with suppress(Damaged):
             # The file itself is hashed, since a later `tokenizers` may spell the same tokenizer otherwise.
-            if digest(read_json(path)) == self.record.hashes.tokenizer:
-                return self.with_origin(Tokenizer.load(path, self.record.start_token))
-        raise Damaged(f"{path} is missing, or is not the tokenizer that this run was trained with. {RESTORE}")
-
-    def with_origin(self, tokenizer: Tokenizer) -> Tokenizer:
-        """Give a fine-tune's tokenizer the special tokens of its pretrained parent."""
+            fingerprint = digest(read_json(path))
+        if fingerprint != self.record.hashes.tokenizer:
+            raise Damaged(
+                f"{path} is missing, or is not the tokenizer that this run was trained with. {RESTORE}"
+            )
+        tokenizer = Tokenizer.load(path, self.record.start_token)
         origin = self.record.token_origin
         if origin:
             # In our text, the next start token is what ends a document.
@@ -172,15 +174,17 @@ class Run:
         """Return the text that must not be scored. `scored` is the source that is about to be."""
         kept = [Sketch.load(self.folder / "trained-on", name) for name in self.record.trained_on]
         sketches = list(filter(None, kept))
-        if not (kept and all(kept)) and not find_task(self.settings.data):
+        are_missing = not kept or None in kept
+        if are_missing and not find_task(self.settings.data):
             sketches += migrations.sketch_again(self.record, self.settings, scored, self.read_text)
-            parent = Path(self.settings.init_from or self.folder)
+            parent = Path(self.settings.init_from or self.folder)  # its sketches were to be among them
             if Run.exists(parent) and not parent.samefile(self.folder):
                 sketches += Run.open(parent).trained_on(scored).sketches
         return TrainedOn(sketches, self.record.hashes.validation)
 
 
 def hashes(corpus: Corpus) -> Hashes:
+    """Return the fingerprints by which a run knows this corpus again."""
     return Hashes(
         tokenizer=corpus.tokenizer.fingerprint,
         train=corpus.train.fingerprint,
@@ -211,7 +215,7 @@ def home_of(source: str, run: Run | None) -> Path:
 def read_metrics(folder: Path) -> list[Json]:
     """Read metrics.jsonl, which has one line for each step. A damaged line is left out."""
     rows = []
-    with suppress(FileNotFoundError, NotADirectoryError):
+    with suppress(FileNotFoundError):
         for line in (folder / "metrics.jsonl").read_bytes().splitlines():
             with suppress(ValueError, RecursionError):  # a kill can cut the last line short
                 row = json.loads(line)
@@ -221,4 +225,5 @@ def read_metrics(folder: Path) -> list[Json]:
 
 
 def resume_flags(folder: PathLike | None) -> str:
+    """Return the flags of `train` that continue this run, for the user to paste."""
     return f"--resume --out {as_argument(str(folder))}"

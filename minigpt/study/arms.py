@@ -1,7 +1,7 @@
 """Arms and their labels. An arm is a set of runs that differ in their seed alone, and counts as one model."""
 
 from collections import Counter, defaultdict
-from collections.abc import Callable, Hashable, Iterable
+from collections.abc import Callable, Container, Hashable, Iterable
 from dataclasses import dataclass, field
 from functools import cache
 from operator import attrgetter
@@ -236,23 +236,22 @@ def _presets(pos: str | None) -> dict[str, Json]:
 def _label(arm: Arm, settings: Json) -> str:
     """Name an arm by its scheme and these settings. A preset's name stands for all of its own."""
     pos = arm["pos"]
-    words = [pos]
-    said = set()
     if arm.is_tuned:
-        words = [f"{pos} tuned at {arm['context']}"]
-        said = IMPLIED_IN_A_FINE_TUNE
+        head = f"{pos} tuned at {arm['context']}"
         if takes_scalings(pos):
-            words.append(str(Variant(arm["rope_scaling"])))
-    else:
-        for preset, values in _presets(pos).items():
-            said = values.keys() & LABELLED
-            if said and all(name in settings and settings[name] == values[name] for name in said):
-                words.append(preset)
-                break
-        else:
-            said = set()
-    words += [_setting_words(name, value) for name, value in settings.items() if name not in said]
-    return ", ".join(words)
+            head += f", {Variant(arm['rope_scaling'])}"
+        return head + _listed(settings, IMPLIED_IN_A_FINE_TUNE)
+    for preset, values in _presets(pos).items():
+        implied = {name: values[name] for name in LABELLED if name in values}
+        if implied and implied.items() <= settings.items():
+            return f"{pos}, {preset}" + _listed(settings, implied)
+    return pos + _listed(settings, ())
+
+
+def _listed(settings: Json, implied: Container[str]) -> str:
+    return "".join(
+        f", {_setting_words(name, value)}" for name, value in settings.items() if name not in implied
+    )
 
 
 def _setting_words(name: str, value: Any) -> str:

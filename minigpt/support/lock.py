@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, Literal
@@ -12,7 +12,8 @@ from minigpt.support.errors import UserError
 Kind = Literal["run", "evaluation", "probe", "sweep", "report", "export", "inspection"]
 FORMAT_VERSION = 2  # runs/migrations.py opens the earlier ones
 LOCK = ".lock"
-# The files that show a folder to be of a kind, each with keys that no other JSON file has together.
+# A mark is a file that shows a folder to be of a kind, by keys that no other JSON file has together. It asks
+# far less than the file's record in runs/records.py, so that a damaged file of ours is still known as ours.
 MARKS: dict[Kind, dict[str, set[str]]] = {
     "run": {"config.json": {"format_version", "settings", "hashes"}},
     "evaluation": {"results.json": {"format_version", "run_id", "protocol"}},
@@ -39,6 +40,7 @@ WRITES: dict[Kind, str] = {
 
 
 def require_known_version(record: dict[str, Any], path: Path) -> None:
+    """Refuse to read or replace a file that a later release wrote in a newer format."""
     version = record.get("format_version")
     if isinstance(version, int) and version > FORMAT_VERSION:
         raise UserError(
@@ -48,53 +50,73 @@ def require_known_version(record: dict[str, Any], path: Path) -> None:
 
 
 def own_names(folder: Path, kind: Kind) -> set[str]:
-    """What a command of this kind wrote here. Nothing, unless the folder holds its mark."""
+    """Return the files that a command of this kind wrote here. There are none unless its mark is here."""
     for name, keys in MARKS[kind].items():
-        found = {}
-        with suppress(OSError, ValueError, LookupError, RecursionError):
-            found = json.loads((folder / name).read_bytes())
-            found = found[0] if isinstance(found, list) else found
-        if isinstance(found, dict) and keys <= found.keys():
-            require_known_version(found, folder / name)
-            plots = [f"{probe}.png" for probe in found["probes"]] if kind == "probe" else []
-            if kind == "report" and (page := folder / "report.md").is_file():
-                plots = re.findall(r"\]\((figures/[\w-]+\.svg)\)", page.read_text("utf-8", "replace"))
-            return {*WRITES[kind].split(), *plots}
+        mark = _first_object(folder / name)
+        if keys <= mark.keys():
+            require_known_version(mark, folder / name)
+            names = set(WRITES[kind].split())
+            if kind == "probe":
+                names.update(f"{probe}.png" for probe in mark["probes"])
+            if kind == "report" and (folder / "report.md").is_file():
+                page = (folder / "report.md").read_text("utf-8", "replace")
+                names.update(re.findall(r"\]\((figures/[\w-]+\.svg)\)", page))
+            return names
     return set()
 
 
+def _first_object(path: Path) -> dict[str, Any]:
+    """Return the object in a JSON file, or the first in its list. Any other file gives an empty one."""
+    with suppress(OSError, ValueError, RecursionError):
+        match json.loads(path.read_bytes()):
+            case dict(found) | [dict(found), *_]:
+                return found
+    return {}
+
+
 def holds(folder: Path, kind: Kind) -> bool:
+    """Whether a command of this kind has written here."""
     return bool(own_names(folder, kind))
 
 
-def require_free(folder: Path, kind: Kind, names: Iterable[str] | None = None) -> None:
-    """Refuse to write these names over files of another's. Without `names`, the folder must be empty."""
-    places = [folder, *{(folder / name).parent for name in names or ()}, *folder.parents]
-    if file := next((path for path in places if path.is_file()), None):
-        raise UserError(f"{file} is a file. Give --out a folder.")
-    if names is None:
-        taken = sorted(path.name for path in folder.glob("[!.]*"))
-        if taken and (
-            taken != ["tokenizer.json"] or not (folder / LOCK).exists()
-        ):  # a run killed as it began
-            raise UserError(f"{folder} is not empty (it holds {taken[0]}). Give --out a new folder.")
-    elif taken := [name for name in sorted(set(names) - own_names(folder, kind)) if (folder / name).exists()]:
+def require_free(folder: Path, kind: Kind, names: Collection[str]) -> None:
+    """Refuse to write files of these names over any that an earlier command of this kind did not write."""
+    _require_no_file_at(folder)
+    for name in names:
+        _require_no_file_at((folder / name).parent)
+    taken = [name for name in set(names) - own_names(folder, kind) if (folder / name).exists()]
+    if taken:
         raise UserError(
             f"{folder} holds files that are not known to be from an earlier {kind}, and would be replaced: "
-            f"{', '.join(taken)}. Move them away, or choose another --out."
+            f"{', '.join(sorted(taken))}. Move them away, or choose another --out."
         )
+
+
+def require_empty(folder: Path) -> None:
+    """Refuse a folder that holds anything, but for hidden files and what a run that never began has left."""
+    _require_no_file_at(folder)
+    taken = sorted(path.name for path in folder.glob("[!.]*"))
+    was_killed_at_once = taken == ["tokenizer.json"] and (folder / LOCK).exists()
+    if taken and not was_killed_at_once:
+        raise UserError(f"{folder} is not empty (it holds {taken[0]}). Give --out a new folder.")
+
+
+def _require_no_file_at(folder: Path) -> None:
+    for path in [folder, *folder.parents]:
+        if path.is_file():
+            raise UserError(f"{path} is a file. Give --out a folder.")
 
 
 @contextmanager
 def sole_writer(folder: Path, kind: Kind) -> Iterator[None]:
-    """The system drops this lock when its process dies, so a killed command never blocks its resumption."""
+    """Lock a folder. The system drops the lock with its process, so a killed command can be resumed."""
     from filelock import FileLock, Timeout
 
     folder.mkdir(parents=True, exist_ok=True)
     try:
-        held = FileLock(folder / LOCK).acquire(blocking=False)
+        lock = FileLock(folder / LOCK).acquire(blocking=False)
     except Timeout:
-        busy = "process is training" if kind == "run" else f"{kind} is running"
-        raise UserError(f"another {busy} in {folder}. Wait for it, or choose another --out.") from None
-    with held:
+        other = "process is training" if kind == "run" else f"{kind} is running"
+        raise UserError(f"another {other} in {folder}. Wait for it, or choose another --out.") from None
+    with lock:
         yield

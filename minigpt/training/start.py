@@ -28,7 +28,7 @@ from minigpt.runs.folder import Run, fresh_folder, hashes
 from minigpt.settings import Settings
 from minigpt.support.errors import UserError, note, warn
 from minigpt.support.files import PARTIAL
-from minigpt.support.lock import holds, require_free, sole_writer
+from minigpt.support.lock import holds, require_empty, sole_writer
 from minigpt.support.validation import flag
 from minigpt.training.defaults import Values, fitted_to_text, todays_defaults
 from minigpt.training.distributed import ProcessGroup
@@ -194,7 +194,7 @@ def _lock(folder: Path, locks: ExitStack) -> None:
 
 def _refuse_if_taken(folder: Path) -> None:
     if not holds(folder, "run"):
-        require_free(folder, "run")
+        require_empty(folder)
     elif not Run.open(folder).is_untouched:
         raise UserError(f"{folder} already holds a run. Continue it with --resume, or choose another --out.")
 
