@@ -6,7 +6,9 @@ from dataclasses import replace
 from pathlib import Path
 from typing import TypeGuard, cast
 
+from minigpt import hf
 from minigpt.data import Tokenizer
+from minigpt.hf.rope import FREQUENCY_SCALINGS
 from minigpt.model.language_model import LACKS_OUR_LAYERS, LanguageModel
 from minigpt.model.transformer import Transformer
 from minigpt.runs import migrations
@@ -22,20 +24,20 @@ Model = PathLike | LanguageModel | tuple[LanguageModel, Tokenizer]
 def load(
     model: PathLike, scaling: str | None = None, factor: float | None = None, *, device: str = "cpu"
 ) -> tuple[LanguageModel, Tokenizer]:
-    """A model, ready for inference, and its tokenizer. Without `scaling`, the model keeps its own."""
+    """Return a model, ready for inference, and its tokenizer. Without `scaling`, the model keeps its own."""
     place = pick_device(device)
-    transformer: LanguageModel
-    if run := run_of(model):
+    source = os.fspath(model)
+    run = run_of(source)
+    loaded: LanguageModel
+    if run:
         run.settings.scaled(scaling, factor)  # refuse a bad one before the weights are read
-        transformer, tokenizer = load_model(run), run.tokenizer()
+        loaded, tokenizer = load_model(run), run.tokenizer()
     else:
-        from minigpt import hf
-
-        transformer, tokenizer = hf.load(os.fspath(model).removeprefix("hf:"))
+        loaded, tokenizer = hf.load(source.removeprefix("hf:"))
     if tokenizer.origin:  # for a fine-tune that starts from it. A resumed run goes on as it began
         tokenizer.origin = replace(tokenizer.origin, learns_end=True)
-    transformer.source = os.fspath(model)
-    return transformer.scaled(scaling, factor).to(place), tokenizer
+    loaded.source = source
+    return loaded.scaled(scaling, factor).to(place), tokenizer
 
 
 def opened(model: Model, device: str) -> tuple[Transformer, Tokenizer]:
@@ -50,10 +52,8 @@ def opened(model: Model, device: str) -> tuple[Transformer, Tokenizer]:
     if moves or loaded.training:
         loaded = copy.deepcopy(loaded).eval().to(pick_device(device) if moves else loaded.tokens.device)
     if tokenizer is None:
-        from minigpt import hf
-
         run = run_of(loaded.source)
-        tokenizer = run.tokenizer() if run else hf.tokenizer_of(loaded.source[3:], len(loaded.tokens))
+        tokenizer = run.tokenizer() if run else hf.tokenizer_of(loaded.source[3:])
     return loaded.scaled(None), tokenizer
 
 
@@ -78,28 +78,24 @@ def require_ours(model: LanguageModel, action: str) -> Transformer:
 
 
 def run_of(model: PathLike) -> Run | None:
-    """None for a Hugging Face model."""
-    return None if os.fspath(model).startswith("hf:") else Run.open(model)
+    """Return the run that a MODEL names, or None for a Hugging Face model."""
+    if os.fspath(model).startswith("hf:"):
+        return None
+    return Run.open(model)
 
 
 def export(
     model: PathLike, out: PathLike, *, scaling: str | None = None, factor: float | None = None
 ) -> Path:
-    """Write a model as a folder that transformers loads."""
-    from minigpt import hf
-
-    transformer, tokenizer = load(model, scaling, factor)
-    transformer = require_ours(transformer, f"export {os.fspath(model)}")
-    rope, folder = transformer.settings.layout.rope, Path(out).expanduser()
-    if (
-        scaling
-        and rope.factor_follows_length
-        and rope.scaling.method.is_built_in
-        and not rope.scaling.method.remaps
-    ):
+    """Write a model as a folder that transformers loads, and return that folder."""
+    loaded, tokenizer = load(model, scaling, factor)
+    transformer = require_ours(loaded, f"export {loaded.source}")
+    rope = transformer.settings.layout.rope
+    if scaling and rope.factor_follows_length and rope.scaling.name in FREQUENCY_SCALINGS:
         raise UserError(f"an exported model holds one fixed factor. Add --factor to --scaling {scaling}.")
     run = run_of(model)
     if run:
-        migrations.restore_origin(tokenizer, run.settings, hf.origin_of)
+        migrations.restore_origin(tokenizer, run.settings, lambda source: hf.tokenizer_of(source).origin)
+    folder = Path(out).expanduser()
     hf.export(transformer, tokenizer, folder)
     return folder

@@ -18,16 +18,12 @@ HEAD = "lm_head.weight"
 
 
 def read_settings(config: Any) -> ModelSettings | None:
-    """The settings that should compute what a config describes, or None if there are none."""
+    """Return the settings that should compute what a config describes, or None if there are none."""
     if config.model_type not in FAMILIES or config.hidden_act not in ("silu", "swish"):
         return None
     head_dim = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
     try:
-        rope = read_rope(config, config.rope_parameters, head_dim, config.max_position_embeddings)
-        pattern = _read_pattern(config)
-        if pattern.get("global_every") and "rope_scaling" in rope:  # ours would spare the windowed layers
-            return None
-        return ModelSettings(
+        settings = ModelSettings(
             pos="rope",
             layers=config.num_hidden_layers,
             heads=config.num_attention_heads,
@@ -42,27 +38,29 @@ def read_settings(config: Any) -> ModelSettings | None:
             token_scale=1.0,
             norm_eps=config.rms_norm_eps,
             rope_pairing="halves",
-            **rope,
-            **pattern,
+            **read_rope(config, head_dim, config.max_position_embeddings),
+            **_read_pattern(config),
         ).check_positions()
     except UserError:
         return None
+    if settings.global_every and not settings.is_unscaled:  # our scalings would spare the windowed layers
+        return None
+    return settings
 
 
 def _read_pattern(config: Any) -> dict[str, Any]:
-    """The window, and which layers are global or do not rotate."""
-    layers = config.num_hidden_layers
-    rotates = getattr(config, "no_rope_layers", None) or [1] * layers  # despite its name, 1 is a rotation
-    pattern = {"nope_every": _every([not flag for flag in rotates[:layers]])}
+    """Return the settings for the window, and for which layers are global or do not rotate."""
+    rotates = getattr(config, "no_rope_layers", None) or []  # despite its name, 1 is a rotation
+    pattern = {"nope_every": _every([not flag for flag in rotates[: config.num_hidden_layers]])}
     window = getattr(config, "sliding_window", None)
-    layer_types = getattr(config, "layer_types", None) or [WINDOWED] * layers
+    layer_types = getattr(config, "layer_types", None) or [WINDOWED]
     if window and WINDOWED in layer_types and config.model_type != "llama":
-        pattern |= {"window": window, "global_every": _every([kind == GLOBAL for kind in layer_types])}
+        pattern.update(window=window, global_every=_every([kind == GLOBAL for kind in layer_types]))
     return pattern
 
 
 def _every(marked: list[bool]) -> int | None:
-    """K, if every K-th layer is marked."""
+    """Return K if every K-th layer is marked, and None if none is."""
     if not any(marked):
         return None
     k = marked.index(True) + 1
@@ -72,7 +70,7 @@ def _every(marked: list[bool]) -> int | None:
 
 
 def write_config(s: ModelSettings, vocab_size: int, tied: bool) -> dict[str, Any]:
-    """Every size is spelled out, because the defaults of the families differ."""
+    """Return config.json. Every size is spelled out, because the defaults of the families differ."""
     if not s.takes_scalings:
         raise UserError(
             f"the formats for export have only RoPE, and this model's positions are {s.pos!r}. "
@@ -99,32 +97,37 @@ def write_config(s: ModelSettings, vocab_size: int, tied: bool) -> dict[str, Any
 
 
 def _family(s: ModelSettings) -> tuple[str, dict[str, Any]]:
-    """The plainest that holds this model, and the keys that it alone has."""
+    """Return the plainest family that holds this model, and the keys that it alone has."""
     kinds = layer_kinds(s.layout)
-    windowed, unrotated = [bool(kind.window) for kind in kinds], not all(kind.rotates for kind in kinds)
-    traits = {"--qk-norm": s.qk_norm, "--qkv-bias": s.qkv_bias, "--nope-every": unrotated}
-    if len(found := [name for name, has in traits.items() if has]) > 1:
+    layer_types = [WINDOWED if kind.window else GLOBAL for kind in kinds]
+    rotates = [int(kind.rotates) for kind in kinds]
+    has_window = WINDOWED in layer_types
+    has_both_types = has_window and GLOBAL in layer_types
+
+    traits = {"--qk-norm": s.qk_norm, "--qkv-bias": s.qkv_bias, "--nope-every": not all(rotates)}
+    flags = [flag for flag, has in traits.items() if has]
+    if len(flags) > 1:
         raise UserError(
-            f"no format has {' with '.join(found)}. Share the run folder, or train with one of them alone."
+            f"no format has {' with '.join(flags)}. Share the run folder, or train with one of them alone."
         )
-    if len(set(windowed)) > 1 and s.rope_scaling != "none":
+    if has_both_types and s.rope_scaling != "none":
         raise UserError(
             "transformers would scale the windowed layers too, and here a scaling spares them. "
             "Export with --scaling none, or share the run folder."
         )
-    window = {"sliding_window": s.window if any(windowed) else None}
-    layers = window | {
-        "use_sliding_window": any(windowed),
-        "layer_types": [WINDOWED if w else GLOBAL for w in windowed],
-    }
+
+    # The first layer is windowed if any is.
+    window = {"sliding_window": kinds[0].window, "use_sliding_window": has_window, "layer_types": layer_types}
+    if s.qk_norm and has_window:
+        return "Qwen3", {"attention_bias": False} | window
     if s.qk_norm:
-        return "Qwen3", {"attention_bias": False} | (layers if any(windowed) else {})
+        return "Qwen3", {"attention_bias": False}
     if s.qkv_bias:
-        return "Qwen2", layers
-    if unrotated or len(set(windowed)) > 1:
-        return "SmolLM3", layers | {"no_rope_layers": [int(kind.rotates) for kind in kinds]}
-    if all(windowed):
-        return "Mistral", window
+        return "Qwen2", window
+    if has_both_types or not all(rotates):
+        return "SmolLM3", window | {"no_rope_layers": rotates}
+    if has_window:
+        return "Mistral", {"sliding_window": s.window}
     if s.dim % s.heads:
         raise UserError(
             f"Llama needs a width that is divisible by the number of heads, and {s.dim} is not by {s.heads}. "
@@ -134,7 +137,7 @@ def _family(s: ModelSettings) -> tuple[str, dict[str, Any]]:
 
 
 def their_names(s: ModelSettings) -> dict[str, list[str]]:
-    """For each of our parameters, those of transformers that it holds, one below the other."""
+    """Return, for each of our parameters, those of transformers that it holds, one below the other."""
     in_a_block = {
         "attention_norm.weight": ["input_layernorm.weight"],
         "attention.qkv.weight": [f"self_attn.{name}_proj.weight" for name in "qkv"],
@@ -158,8 +161,9 @@ def their_names(s: ModelSettings) -> dict[str, list[str]]:
 
 
 def named_views(model: Transformer) -> dict[str, Tensor]:
-    """Our weights under the names of transformers, as views and not copies."""
-    s, weights = model.settings, model.state_dict()
+    """Return our weights under the names of transformers, as views and not copies."""
+    s = model.settings
+    weights = model.state_dict()
     qkv_rows = [heads * s.head_size for heads in (s.heads, s.key_heads, s.key_heads)]
     views: dict[str, Tensor] = {}
     for ours, theirs in their_names(s).items():

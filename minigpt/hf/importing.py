@@ -1,19 +1,20 @@
 """A checkpoint as one of our own models where that has the same logits, and otherwise as it is."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
 
-from minigpt.data.tokenizer import Origin, Tokenizer
+from minigpt.data.tokenizer import Tokenizer
 from minigpt.hf.architecture import named_views, read_settings, their_names
 from minigpt.hf.pretrained import load_config, load_network, require_room, using_transformers
 from minigpt.hf.repository import fetch_weights, find_folder
 from minigpt.hf.tokenizer import read_tokenizer
-from minigpt.hf.wrapped import wrapped
+from minigpt.hf.wrapped import wrap
 from minigpt.model.language_model import LanguageModel
 from minigpt.model.transformer import Transformer
-from minigpt.settings import ModelSettings
-from minigpt.support.errors import UserError
+from minigpt.support.errors import Damaged, UserError, errors_in
 
 COMPARED_TOKENS = 24
 COMPARED_WINDOW = 4
@@ -21,67 +22,68 @@ TOLERANCE = 1e-3  # as a share of the largest logit
 
 
 def load(source: str) -> tuple[LanguageModel, Tokenizer]:
-    """The model in a folder or under a hub id: in float32, on the CPU, in evaluation mode."""
-    try:
+    """Return the model in a folder or under a hub id: in float32, on the CPU, in evaluation mode."""
+    with _loading(source):
         with using_transformers():
             folder = find_folder(source)
             config = load_config(folder)
             require_room(config)
-            tokenizer = read_tokenizer(source, folder, config, config.get_text_config().vocab_size)
+            tokenizer = read_tokenizer(source, folder, config)
         # The weights come last, so that a refusal costs no long download, and they show their progress.
         fetch_weights(source, folder, getattr(config, "transformers_weights", None))
         with using_transformers():
             network = load_network(folder, config)
-            return _converted(network) or wrapped(network), tokenizer
-    except UserError as error:
-        raise UserError(f"cannot load hf:{source}: {error}") from error
+            return _converted(network) or wrap(network), tokenizer
 
 
-def tokenizer_of(source: str, vocab_size: int) -> Tokenizer:
-    with using_transformers():
+def tokenizer_of(source: str) -> Tokenizer:
+    """Return a checkpoint's tokenizer, without reading its weights."""
+    with _loading(source), using_transformers():
         folder = find_folder(source)
-        return read_tokenizer(source, folder, load_config(folder), vocab_size)
+        return read_tokenizer(source, folder, load_config(folder))
 
 
-def origin_of(source: str) -> Origin | None:
-    with using_transformers():
-        folder = find_folder(source)
-        config = load_config(folder)
-        return read_tokenizer(source, folder, config, config.get_text_config().vocab_size).origin
+@contextmanager
+def _loading(source: str) -> Iterator[None]:
+    """Name the model in any refusal, and add the remedy for a damaged file."""
+    with errors_in(f"cannot load hf:{source}"):
+        try:
+            yield
+        except Damaged as error:
+            raise UserError(f"{error}. Delete it, then download or save the model again.") from error
 
 
+@torch.no_grad()
 def _converted(network: Any) -> Transformer | None:
-    """Our own model with the network's weights, or None if it would compute something else."""
+    """Return our own model with the network's weights, or None if it would compute something else."""
     settings = read_settings(network.config)
     if settings is None:
         return None
     # Like transformers, believe the weights if they hold two tables and config.json says one.
     settings = settings.replace(tie_embeddings=network.lm_head.weight is network.model.embed_tokens.weight)
-    shapes = {name: weight.shape for name, weight in network.named_parameters()}
     with torch.device("meta"):
         model = Transformer(settings, network.config.vocab_size).eval()
-    if shapes != {name: view.shape for name, view in named_views(model).items()}:
+    theirs = dict(network.named_parameters())
+    if _shapes(theirs) != _shapes(named_views(model)):
         return None
-    model.load_state_dict(_take_weights(network, settings), assign=True)
-    if not _has_same_logits(model, network):
-        return None
-    return model
 
-
-@torch.no_grad()
-def _take_weights(network: Any, settings: ModelSettings) -> dict[str, torch.Tensor]:
-    """The network is left with views of our weights, so that the two models take the memory of one."""
+    # The network is left with views of our weights, so that the two models take the memory of one.
     weights = {}
-    for ours, theirs in their_names(settings).items():
-        parameters = [network.get_parameter(name) for name in theirs]
-        weights[ours] = torch.cat(parameters)
-        views = weights[ours].split([len(parameter) for parameter in parameters])
-        for parameter, view in zip(parameters, views, strict=True):
-            parameter.data = view
-    return weights
+    for name, part_names in their_names(settings).items():
+        parts = [theirs[part_name] for part_name in part_names]
+        weights[name] = torch.cat(parts)
+        for part, view in zip(parts, weights[name].split([len(part) for part in parts]), strict=True):
+            part.data = view
+    model.load_state_dict(weights, assign=True)
+    if _has_same_logits(model, network):
+        return model
+    return None
 
 
-@torch.no_grad()
+def _shapes(weights: dict[str, torch.Tensor]) -> dict[str, torch.Size]:
+    return {name: weight.shape for name, weight in weights.items()}
+
+
 def _has_same_logits(model: Transformer, network: Any) -> bool:
     """A window of thousands of tokens is narrowed in both models, so that a short input reaches past it."""
     ids = torch.randint(len(model.tokens), (1, COMPARED_TOKENS), generator=torch.Generator().manual_seed(0))
@@ -91,7 +93,7 @@ def _has_same_logits(model: Transformer, network: Any) -> bool:
         narrowed.settings = model.settings.replace(window=COMPARED_WINDOW)
     if window:
         network.config.sliding_window = COMPARED_WINDOW
-    ours, theirs = narrowed(ids), network(ids, use_cache=False).logits
+    theirs = network(ids, use_cache=False).logits
     if window:
         network.config.sliding_window = window
-    return bool((ours - theirs).abs().max() <= TOLERANCE * theirs.abs().max())
+    return bool((narrowed(ids) - theirs).abs().max() <= TOLERANCE * theirs.abs().max())

@@ -3,16 +3,17 @@
 import copy
 import os
 import sys
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager, redirect_stdout
 from pathlib import Path
 from typing import Any
 
 import torch
 
-from minigpt.hf.repository import ADAPTER, in_brief, read_json
+from minigpt.hf.repository import ADAPTER, in_brief
 from minigpt.support.devices import require_memory
 from minigpt.support.errors import UserError, warn
+from minigpt.support.files import read_json
 
 SAFELY = {"trust_remote_code": False, "local_files_only": True}
 GENERATIVE = ("ForCausalLM", "ForConditionalGeneration")
@@ -23,7 +24,7 @@ CPU = torch.device("cpu")
 
 
 def load_config(folder: Path) -> Any:
-    """The config of a causal model. What can be refused without the weights is refused here."""
+    """Return the config of a causal model. What can be refused without the weights is refused here."""
     family = _check_files(folder)
     import transformers
 
@@ -33,7 +34,13 @@ def load_config(folder: Path) -> Any:
     # config.json may name kernels on the hub, which are code too.
     config._attn_implementation = config._experts_implementation = None
 
-    _check_rope(getattr(config, "rope_parameters", None) or {}, transformers.ROPE_INIT_FUNCTIONS)
+    rope = getattr(config, "rope_parameters", None) or {}
+    if rope.get("rope_type", "default") not in ("default", *transformers.ROPE_INIT_FUNCTIONS):
+        raise UserError(f"its RoPE type is {rope['rope_type']}, which transformers does not have. {ANOTHER}")
+    theta = rope.get("rope_theta")
+    if theta is not None and not theta > 0:  # attention would turn the angles' NaNs into zeros
+        raise UserError(f"rope_theta in config.json is {theta}. Correct the file.")
+
     other_tasks = [
         name for name in config.architectures or [] if "For" in name and not name.endswith(GENERATIVE)
     ]
@@ -53,9 +60,9 @@ def _check_files(folder: Path) -> str:
     if not (folder / "config.json").is_file():
         raise UserError("it has no config.json. Name a model as transformers' save_pretrained writes it.")
     values = read_json(folder / "config.json")
-    if not values.get("model_type") and "format_version" in values:
-        raise UserError("it is a minigpt run folder. Name it without hf:.")
     if not values.get("model_type"):
+        if "format_version" in values:
+            raise UserError("it is a minigpt run folder. Name it without hf:.")
         raise UserError(f"its architecture is not stated in config.json. {ANOTHER}")
     if values.get("quantization_config"):
         raise UserError(f"its weights are quantised (quantization_config). {ANOTHER}")
@@ -70,16 +77,8 @@ def _check_files(folder: Path) -> str:
     return values["model_type"]
 
 
-def _check_rope(parameters: dict[str, Any], types: Iterable[str]) -> None:
-    rope_type, theta = parameters.get("rope_type", "default"), parameters.get("rope_theta")
-    if rope_type not in ("default", *types):
-        raise UserError(f"its RoPE type is {rope_type}, which transformers does not have. {ANOTHER}")
-    if theta is not None and not theta > 0:  # attention would turn the angles' NaNs into zeros
-        raise UserError(f"rope_theta in config.json is {theta}. Correct the file.")
-
-
 def require_room(config: Any) -> None:
-    """The parameters are counted on the meta device, where they take no memory."""
+    """Refuse a model too large for the memory. It is counted on the meta device, where it takes none."""
     import transformers
 
     with torch.device("meta"):
@@ -92,7 +91,7 @@ def require_room(config: Any) -> None:
 
 
 def load_network(folder: Path, config: Any) -> Any:
-    """Every weight must come from the checkpoint: transformers would draw the others at random."""
+    """Return the network, if every weight is in the checkpoint: transformers would draw others at random."""
     import transformers
 
     # What its loading threads allocate is not reused by ours, so a conversion would leave two models' worth.
@@ -120,10 +119,11 @@ def load_network(folder: Path, config: Any) -> Any:
 
 @contextmanager
 def using_transformers() -> Iterator[None]:
-    """Its logs and progress bars are held back, and its errors become ours."""
+    """Within this block, the library's logs and progress bars are held back, and its errors become ours."""
     from transformers.utils import logging
 
-    verbosity, shows_progress = logging.get_verbosity(), logging.is_progress_bar_enabled()
+    verbosity = logging.get_verbosity()
+    shows_progress = logging.is_progress_bar_enabled()
     logging.set_verbosity_error()
     logging.disable_progress_bar()
     try:

@@ -1,35 +1,41 @@
 """A checkpoint's files as a folder on this machine: the user's own, or a snapshot of the hub."""
 
-import json
 import re
 from pathlib import Path
-from typing import Any
 
 from safetensors import SafetensorError, safe_open
 
-from minigpt.support.errors import UserError, warn
+from minigpt.support.errors import Damaged, UserError, warn
+from minigpt.support.files import read_json
 
-HUB_ID = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*")
 WEIGHTS = "model.safetensors"
 INDEX = "model.safetensors.index.json"
 ADAPTER = "adapter_config.json"
+MORE_TEMPLATES = "additional_chat_templates/*.jinja"
 SMALL_FILES = [
-    *("config.json", "generation_config.json", ADAPTER, INDEX),
-    *("tokenizer*", "special_tokens_map.json", "added_tokens.json", "vocab.*", "merges.txt"),
-    *("chat_template.jinja", "additional_chat_templates/*.jinja"),
+    "config.json",
+    "generation_config.json",
+    "tokenizer*",
+    "special_tokens_map.json",
+    "added_tokens.json",
+    "vocab.*",
+    "merges.txt",
+    "chat_template.jinja",
+    MORE_TEMPLATES,
+    ADAPTER,
+    INDEX,
 ]
-FLOATS = ("F64", "F32", "F16", "BF16")
 
 
 def find_folder(source: str) -> Path:
-    """The checkpoint's folder, with every file but the weights. A folder wins over a hub id."""
+    """Return the checkpoint's folder, with every file but the weights. A folder wins over a hub id."""
     from huggingface_hub import try_to_load_from_cache
 
     if re.search("[\ud800-\udfff]", source):  # how Python holds such bytes
         raise UserError("safetensors cannot open a path that is not UTF-8. Rename the folder.")
     if _is_local(source):
         return Path(source).expanduser()
-    if Path(source).is_file() or not HUB_ID.fullmatch(source):
+    if Path(source).is_file() or not re.fullmatch(r"(\w[\w.-]*/)?\w[\w.-]*", source):
         raise UserError(
             "it is neither a folder nor a hub id. "
             "Name the folder that holds config.json, or an id such as hf:HuggingFaceTB/SmolLM-135M."
@@ -47,69 +53,63 @@ def find_folder(source: str) -> Path:
     return folder
 
 
-def fetch_weights(source: str, folder: Path, name: str | None) -> None:
+def fetch_weights(source: str, folder: Path, named_in_config: str | None) -> None:
     """Download the weights, and see that all are safetensors: transformers unpickles any other file."""
-    names = _weight_files(folder, name)
+    names = _weight_files(folder, named_in_config)
     absent = [name for name in names if not (folder / name).is_file()]
     if absent and not _is_local(source):
         _download(source, absent, commit=folder.name)
     for name in names:
-        if not name.endswith(".safetensors") or (name == WEIGHTS and not (folder / name).is_file()):
+        path = folder / name
+        if path.suffix == ".safetensors" and path.is_file():
+            _require_floats(path)
+        elif path.suffix == ".safetensors" and name != WEIGHTS:
+            raise UserError(f"the shard {name} is missing. Download or save the model again.")
+        else:
             raise UserError(
                 f"it has no {WEIGHTS}. minigpt reads neither GGUF nor pickles such as pytorch_model.bin, "
                 "which can run code. Load the model in transformers and call save_pretrained to convert it."
             )
-        if not (folder / name).is_file():
-            raise UserError(f"the shard {name} is missing. Download or save the model again.")
-        _require_floats(folder / name)
 
 
-def read_json(path: Path) -> dict[str, Any]:
-    try:
-        content = json.loads(path.read_bytes())
-    except (OSError, ValueError, RecursionError) as error:
-        raise damaged(path, error) from error
-    if not isinstance(content, dict):
-        raise damaged(path, "it is not a JSON object")
-    return content
+def in_brief(error: Exception) -> str:
+    """Return a library's error on one line."""
+    message = " ".join(str(error).split())[:300].rstrip(".")
+    return f"{type(error).__name__}: {message}"
 
 
 def _is_local(source: str) -> bool:
     return bool(source) and Path(source).expanduser().is_dir()
 
 
-def _weight_files(folder: Path, name: str | None) -> list[str]:
-    """The files that transformers will open. `name` is the one that config.json asks for, if any."""
-    is_sharded = (folder / INDEX).is_file() and not (folder / WEIGHTS).is_file()
-    if name is None and is_sharded:
-        name = INDEX
-    if name is None or not name.endswith(".index.json"):
-        return [name or WEIGHTS]
+def _weight_files(folder: Path, named_in_config: str | None) -> list[str]:
+    """Return the files that transformers will open: one, or the shards that an index lists."""
+    usual = WEIGHTS
+    if (folder / INDEX).is_file() and not (folder / WEIGHTS).is_file():
+        usual = INDEX
+    name = named_in_config or usual
+    if not name.endswith(".index.json"):
+        return [name]
     weight_map = read_json(folder / name).get("weight_map")
     if not isinstance(weight_map, dict):
-        raise damaged(folder / name, "it has no weight_map")
+        raise Damaged(f"{folder / name} is damaged (it has no weight_map)")
     shards = sorted(set(map(str, weight_map.values())))
     for shard in shards:
         if Path(shard).name != shard:
-            raise damaged(folder / name, f"it names {shard}, which is not beside it")
+            raise Damaged(f"{folder / name} is damaged (it names {shard}, which is not beside it)")
     return shards
 
 
 def _require_floats(path: Path) -> None:
-    """transformers would cast quantised weights to floats, without their scales."""
+    """Refuse quantised weights, which transformers would cast to floats without their scales."""
     try:
         with safe_open(path, framework="pt") as file:
-            names = file.keys()
-            types = {name: file.get_slice(name).get_dtype() for name in names if name.endswith(".weight")}
+            for name in file.keys():  # noqa: SIM118
+                dtype = file.get_slice(name).get_dtype()
+                if name.endswith(".weight") and dtype not in ("F64", "F32", "F16", "BF16"):
+                    raise UserError(f"{name} is quantised ({dtype}). Choose the model's unquantised version.")
     except (OSError, SafetensorError) as error:
-        raise damaged(path, error) from error
-    for name, dtype in types.items():
-        if dtype not in FLOATS:
-            raise UserError(f"{name} is quantised ({dtype}). Choose the model's unquantised version.")
-
-
-def damaged(path: Path, reason: object) -> UserError:
-    return UserError(f"{path} is unreadable ({reason}). Delete it, then download or save the model again.")
+        raise Damaged(f"{path} is damaged ({error})") from error
 
 
 def _download(source: str, patterns: list[str], commit: str | None) -> Path:
@@ -117,27 +117,20 @@ def _download(source: str, patterns: list[str], commit: str | None) -> Path:
 
     try:
         return Path(snapshot_download(source, revision=commit, allow_patterns=patterns))
-    except errors.GatedRepoError as error:
-        raise UserError(
-            "the model is gated. Accept its terms on its hub page, then run `hf auth login`."
-        ) from error
-    except errors.RepositoryNotFoundError as error:
-        raise UserError(
+    except errors.GatedRepoError:
+        reason = "the model is gated. Accept its terms on its hub page, then run `hf auth login`."
+    except errors.RepositoryNotFoundError:
+        reason = (
             "there is no such folder, and the hub has no such model. "
             "Check the spelling; for a private model, run `hf auth login`."
-        ) from error
-    except (errors.LocalEntryNotFoundError, errors.OfflineModeIsEnabled) as error:
-        raise UserError(
+        )
+    except (errors.LocalEntryNotFoundError, errors.OfflineModeIsEnabled):
+        reason = (
             "there is no such folder or complete download, and the hub is out of reach or refuses it. "
             "Check the spelling, the network and HF_HUB_OFFLINE."
-        ) from error
+        )
     except Exception as error:  # the hub's client passes on those of the network and the disk
-        raise UserError(
+        reason = (
             f"the download failed ({in_brief(error)}). Check the id, the network and the free disk space."
-        ) from error
-
-
-def in_brief(error: Exception) -> str:
-    """A library's error on one line."""
-    message = " ".join(str(error).split())[:300].rstrip(".")
-    return f"{type(error).__name__}: {message}"
+        )
+    raise UserError(reason)

@@ -11,9 +11,10 @@ from tokenizers import normalizers
 from minigpt.data.tokenizer import NO_SUCH_TOKEN, START_TOKENS, Origin, Tokenizer, parsed, prepended_token
 from minigpt.hf.architecture import read_settings
 from minigpt.hf.pretrained import SAFELY, using_transformers
-from minigpt.hf.repository import damaged, read_json
+from minigpt.hf.repository import MORE_TEMPLATES
 from minigpt.hf.rope import write_rope
-from minigpt.support.errors import UserError
+from minigpt.support.errors import Damaged, UserError
+from minigpt.support.files import as_json, read_json
 
 TOKEN_IDS = ("bos_token_id", "eos_token_id", "pad_token_id")
 COMPANIONS = (
@@ -22,14 +23,14 @@ COMPANIONS = (
     "special_tokens_map.json",
     "chat_template.jinja",
 )
-MORE_TEMPLATES = "additional_chat_templates/*.jinja"
 
 
 class UnusableTokenizer(Tokenizer):
-    """Stands in where a checkpoint has no tokenizer that fits, so that `model(ids)` still works."""
+    """This stands in where a checkpoint has no tokenizer that fits, so that `model(ids)` still works."""
 
     def __init__(self, reason: str) -> None:
-        self.reason, self.origin = reason, None
+        self.reason = reason
+        self.origin = None
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         self.__dict__.update(state)
@@ -40,8 +41,9 @@ class UnusableTokenizer(Tokenizer):
         raise UserError(self.reason)
 
 
-def read_tokenizer(source: str, folder: Path, config: Any, vocab_size: int) -> Tokenizer:
-    """tokenizer.json counts as it stands. transformers rebuilds it, and loses SmolLM's rule for digits."""
+def read_tokenizer(source: str, folder: Path, config: Any) -> Tokenizer:
+    """Read tokenizer.json as it stands. transformers rebuilds it, and loses SmolLM's rule for digits."""
+    vocab_size = config.get_text_config().vocab_size
     if (folder / "tokenizer.json").is_file():
         spec = read_json(folder / "tokenizer.json")
     else:
@@ -58,7 +60,7 @@ def read_tokenizer(source: str, folder: Path, config: Any, vocab_size: int) -> T
         spec["added_tokens"] = [token for token in added if token["id"] < vocab_size or not token["special"]]
         backend = parsed(json.dumps(spec))
     except Exception as error:  # `tokenizers` raises nothing narrower
-        raise damaged(folder / "tokenizer.json", error) from error
+        raise Damaged(f"{folder / 'tokenizer.json'} is damaged ({error})") from error
     expects_start = prepended_token(backend) is not None
     tokenizer = Tokenizer(backend, _start_token(folder, backend, config))
     if tokenizer.vocab_size > vocab_size:
@@ -67,8 +69,10 @@ def read_tokenizer(source: str, folder: Path, config: Any, vocab_size: int) -> T
             f"{tokenizer.start_token} included, and the model only {vocab_size:,}. "
             "Use the model's own tokenizer.json, or resize_token_embeddings in transformers."
         )
-    paths = [*(folder / name for name in COMPANIONS), *sorted(folder.glob(MORE_TEMPLATES))]
-    files = {p.relative_to(folder).as_posix(): p.read_text("utf-8-sig") for p in paths if p.is_file()}
+    files = {}
+    for pattern in (*COMPANIONS, MORE_TEMPLATES):
+        for path in sorted(filter(Path.is_file, folder.glob(pattern))):
+            files[path.relative_to(folder).as_posix()] = path.read_text("utf-8-sig")
     tokenizer.origin = Origin(
         token_ids={key: getattr(config, key, None) for key in TOKEN_IDS},
         # If the start token is among them, it is the one that stands between documents.
@@ -82,7 +86,7 @@ def read_tokenizer(source: str, folder: Path, config: Any, vocab_size: int) -> T
 
 
 def _source_rope(config: Any) -> dict[str, Any] | None:
-    """Only a model that converts to ours is ever exported."""
+    """Return what an export must know of the RoPE that it began with. Only our own model is exported."""
     settings = read_settings(config)
     if settings is None:
         return None
@@ -91,32 +95,35 @@ def _source_rope(config: Any) -> dict[str, Any] | None:
 
 
 def _their_tokenizer(folder: Path) -> Any:
-    """The tokenizer that transformers makes of a folder, or None."""
+    """Return the tokenizer that transformers makes of a folder, or None."""
     import transformers
 
     with suppress(UserError), using_transformers():
         tokenizer = transformers.AutoTokenizer.from_pretrained(folder, **SAFELY)
         # With none of its files, it makes an empty one.
-        if any(
-            (folder / name).is_file() for name in ["tokenizer.json", *tokenizer.vocab_files_names.values()]
-        ):
-            return tokenizer
+        for name in ["tokenizer.json", *tokenizer.vocab_files_names.values()]:
+            if (folder / name).is_file():
+                return tokenizer
     return None
 
 
 def _start_token(folder: Path, backend: tokenizers.Tokenizer, config: Any) -> str | None:
-    """Where no token has a usual name: the one that goes before a document, or else after one."""
-    special = {i: token.content for i, token in backend.get_added_tokens_decoder().items() if token.special}
+    """Return the token that goes before a document, or else after one, unless one has a usual name."""
+    special = _special_tokens(backend)
     if not set(START_TOKENS).isdisjoint(special.values()):
         return None
     for token in _ids(config, "bos_token_id") + _ids(config, "eos_token_id"):
         if token in special:  # transformers writes the ids 1 and 2 by default, whatever they stand for
             return special[token]
     theirs = _their_tokenizer(folder)
-    if theirs is None:
-        return None
-    vocabulary = backend.get_vocab()
-    return next((token for token in (theirs.bos_token, theirs.eos_token) if token in vocabulary), None)
+    for role in ("bos_token", "eos_token"):
+        if getattr(theirs, role, None) in backend.get_vocab():
+            return getattr(theirs, role)
+    return None
+
+
+def _special_tokens(backend: tokenizers.Tokenizer) -> dict[int, str]:
+    return {i: token.content for i, token in backend.get_added_tokens_decoder().items() if token.special}
 
 
 def _end_ids(config: Any, files: dict[str, str]) -> list[int]:
@@ -139,21 +146,22 @@ def _as_list(ids: Any) -> list[int]:
 
 
 def token_files(tokenizer: Tokenizer, family: str) -> dict[str, str]:
-    """For an export, each file's text. A checkpoint keeps its own."""
+    """Return the text of each of the tokenizer's files in an export. A pretrained one keeps its own."""
+    backend = tokenizers.Tokenizer.from_str(tokenizer.to_json())
     files = {
-        "tokenizer.json": _tokenizer_json(tokenizer),
-        "tokenizer_config.json": _tokenizer_config(tokenizer, family),
+        "tokenizer_config.json": _tokenizer_config(tokenizer, backend, family),
+        "tokenizer.json": _tokenizer_json(backend, tokenizer.origin),
     }
-    for name, text in tokenizer.origin.files.items() if tokenizer.origin else ():
-        if name in COMPANIONS or (
-            Path(name).parts[1:] == (Path(name).name,) and Path(name).match(MORE_TEMPLATES)
-        ):
-            files[name] = text
+    if tokenizer.origin:
+        for name, text in tokenizer.origin.files.items():
+            # The names may come from someone else's run, and must not lead out of the folder.
+            if name in COMPANIONS or (len(Path(name).parts) == 2 and Path(name).match(MORE_TEMPLATES)):
+                files[name] = text
     return files
 
 
 def token_ids(tokenizer: Tokenizer, folder: Path) -> dict[str, Any]:
-    """For an export's config.json, once the tokenizer's files are in the folder."""
+    """Return the ids for an export's config.json, once the tokenizer's files are in the folder."""
     if tokenizer.origin is None:  # in our own models, one document ends where the next starts
         return dict.fromkeys(TOKEN_IDS, tokenizer.start_id)
     ids = {"pad_token_id": None} | tokenizer.origin.token_ids
@@ -164,41 +172,43 @@ def token_ids(tokenizer: Tokenizer, folder: Path) -> dict[str, Any]:
     return ids
 
 
-def _tokenizer_json(tokenizer: Tokenizer) -> str:
-    backend = tokenizers.Tokenizer.from_str(tokenizer.to_json())
-    if not tokenizer.origin and backend.decode(backend.encode(" a", add_special_tokens=False).ids) == "a":
-        # `Tokenizer` doubles a first space that would be lost. Elsewhere, the file itself must do so.
-        doubling = normalizers.Replace(tokenizers.Regex(r"\A "), "  ")
-        others = [backend.normalizer] if backend.normalizer else []
-        backend.normalizer = normalizers.Sequence([doubling, *others])
+def _tokenizer_json(backend: tokenizers.Tokenizer, origin: Origin | None) -> str:
+    """Return a tokenizer.json that does by itself what `Tokenizer` does around it."""
+    if not origin and backend.decode(backend.encode(" a", add_special_tokens=False).ids) == "a":
+        steps = [
+            normalizers.Replace(tokenizers.Regex(r"\A "), "  ")
+        ]  # double a first space that would be lost
+        if backend.normalizer:
+            steps.append(backend.normalizer)
+        backend.normalizer = normalizers.Sequence(steps)
     spec = json.loads(backend.to_str())
     model = spec["model"]
     has_bytes = model.get("byte_fallback") or "ByteLevel" in json.dumps(spec["pre_tokenizer"])
     if model["type"] == "BPE" and not has_bytes and model["unk_token"] is None:
         model["unk_token"] = NO_SUCH_TOKEN
-    if tokenizer.origin:
-        spec["post_processor"] = tokenizer.origin.post_processor
+    if origin:
+        spec["post_processor"] = origin.post_processor
     return json.dumps(spec)
 
 
-def _tokenizer_config(tokenizer: Tokenizer, family: str) -> str:
-    named = dict.fromkeys(("bos_token", "eos_token", "pad_token"), tokenizer.start_token)
-    if origin := tokenizer.origin:
-        special = {
-            t["id"]: t["content"] for t in json.loads(tokenizer.to_json())["added_tokens"] if t["special"]
-        }
+def _tokenizer_config(tokenizer: Tokenizer, backend: tokenizers.Tokenizer, family: str) -> str:
+    """Return a tokenizer_config.json under which transformers takes tokenizer.json as it stands."""
+    origin = tokenizer.origin
+    ids: dict[str, Any] = dict.fromkeys(TOKEN_IDS, tokenizer.start_id)
+    if origin:
         ids = origin.token_ids | {"eos_token_id": next(iter(origin.end_ids), None)}
-        named = {
-            name: special[i] for name in named if isinstance(i := ids.get(f"{name}_id"), int) and i in special
-        }
-    config = {
-        "tokenizer_class": "PreTrainedTokenizerFast",  # a family's own class would rebuild the pipeline
-        "split_special_tokens": not origin,  # as in minigpt, their spelling in a text is ordinary text
-        "clean_up_tokenization_spaces": False,
-        "model_input_names": ["input_ids", "attention_mask"],
-    }
-    if (
-        family == "qwen2"
-    ):  # transformers puts Qwen's pipeline in the place of any class that is not named here
+    special = _special_tokens(backend)
+    config: dict[str, Any] = {}
+    for key, token in ids.items():
+        if isinstance(token, int) and token in special:
+            config[key.removesuffix("_id")] = special[token]
+    config.update(
+        tokenizer_class="PreTrainedTokenizerFast",  # a family's own class would rebuild the pipeline
+        split_special_tokens=not origin,  # as in minigpt, their spelling in a text is ordinary text
+        clean_up_tokenization_spaces=False,
+        model_input_names=["input_ids", "attention_mask"],
+    )
+    # For Qwen2, transformers puts Qwen's pipeline in the place of any class that is not named here.
+    if family == "qwen2":
         config["auto_map"] = {"AutoTokenizer": [None, "PreTrainedTokenizerFast"]}
-    return json.dumps(named | config, indent=2) + "\n"
+    return as_json(config)

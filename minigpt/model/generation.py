@@ -85,8 +85,8 @@ def probabilities(logits: Tensor, temperature: float, top_k: int | None, top_p: 
 def _whole_characters(tokenizer: Tokenizer, prompt: list[int], tokens: Iterable[int]) -> Iterator[str]:
     """Yield the text of the tokens, each character once it is whole.
 
-    A token may end inside a character, and some spell a leading space only after another token. `DecodeStream` of
-    `tokenizers` handles both, but fails or drops text where the sampled bytes are not UTF-8.
+    A token may end inside a character, and some spell a leading space only after another token. The library's
+    `DecodeStream` handles both, but it fails or drops text where the sampled bytes are not UTF-8.
     """
     shown = prompt
     waiting: list[int] = []

@@ -91,14 +91,14 @@ class Scaling:
             raise UserError(f"{unknown('scaling', name, [*SCALINGS, 'logn', AUTO])} {OWN_CODE}")
         head, _, listed = text.replace("+logn", "").partition(":")
         options = dict(_parse_option(name, item) for item in listed.split(",") if item)
-        return cls(name, "+logn" in text or head == "logn", dict(sorted(options.items())))
+        return cls(name, "+logn" in text or head == "logn", options)
 
     def __str__(self) -> str:
         text = self.name
         if self.logn:
             text = f"{text}+logn".removeprefix("none+")
         if self.options:
-            text += ":" + ",".join(f"{key}={_written(value)}" for key, value in self.options.items())
+            text += ":" + ",".join(f"{key}={_written(value)}" for key, value in sorted(self.options.items()))
         return text
 
     @property
@@ -199,6 +199,6 @@ def _written(value: Any) -> str:
     """Write an option's value as `_parse_option` reads it."""
     if isinstance(value, str):
         return value
-    if isinstance(value, tuple):
+    if isinstance(value, tuple | list):
         return "/".join(map(_written, value))
     return str(value).lower().removesuffix(".0")

@@ -147,6 +147,6 @@ def test_a_failed_write_leaves_nothing(tmp_path, monkeypatch, out):
 
 
 def test_an_export_that_was_killed_does_not_block_its_folder(tmp_path):
-    (left := tmp_path / f".{tmp_path.name}.99999999.partial").mkdir()
+    (left := tmp_path / ".export.killed.partial").mkdir()
     hf.export(our_model(), byte_tokenizer(), tmp_path)
     assert (tmp_path / "config.json").exists() and not left.exists()

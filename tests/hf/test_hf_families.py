@@ -191,6 +191,17 @@ def test_the_softmax_scale_of_deepseek_follows_the_scaling(scaling, factor, rope
     assert gap(model, own) < TOLERANCE
 
 
+@pytest.mark.parametrize(
+    ("family", "settings", "head_dim"), [("deepseek_v2", DEEPSEEK, 8), ("mixtral", {"head_dim": None}, 12)]
+)
+def test_a_scaling_reaches_complex_angles_and_an_unstated_head_size(family, settings, head_dim, tmp_path):
+    their_model(family, rope_theta=500.0, **settings).save_pretrained(tmp_path)
+    model, _ = minigpt.load(f"hf:{tmp_path}", "dynamic", 4)
+    rope = {"rope_type": "dynamic", "factor": 4.0, "rope_theta": 500.0}
+    edit_config(tmp_path, rope_parameters=rope, head_dim=head_dim)
+    assert gap(model, transformers_logits(tmp_path)) < TOLERANCE
+
+
 def save_phi3(folder, length=TRAINED):
     lengths = {"max_position_embeddings": length, "original_max_position_embeddings": length}
     their_model("phi3", pad_token_id=0, **lengths).save_pretrained(folder)

@@ -110,7 +110,7 @@ def test_sources_that_are_no_checkpoint(tmp_path, model):
 def test_a_damaged_file_is_named(tmp_path, model, name, content):
     model.save_pretrained(tmp_path)
     (tmp_path / name).write_bytes(content)
-    assert_refused(tmp_path, f"{name} is unreadable")
+    assert_refused(tmp_path, f"{name} is (missing or )?damaged.*Delete it")
 
 
 @pytest.mark.parametrize(

@@ -36,7 +36,7 @@ def test_the_conformance_tests_take_a_users_file(tmp_path):
         f"--scheme-file={tmp_path / 'mine.py'}",
         f"--device={DEVICE}",
         "-k",
-        "blank",
+        "blank and same_trunk",  # one that needs no kernels, which this process would have to compile again
     ]
     result = subprocess.run([sys.executable, "-m", *command], cwd=ROOT, capture_output=True, text=True)
     assert result.returncode == 0, result.stdout  # and pytest exits with 5 if it selects no test

@@ -120,7 +120,7 @@ def _passes(name: str, c: ProbeContext, is_large: bool) -> list[Passes]:
             Passes(6 * n, inside, inside / 2),
             Passes(96 * n, SENTENCE, SENTENCE, 6 * SENTENCE_LENGTHS + 9 * n),
         ]
-        * c.model.scheme.takes_scalings,
+        * c.model.settings.takes_scalings,
         "attention": [Passes(1.5 * max(1, n // 4), length) for length in lengths],
         "recall": [
             *(Passes(max(2, n), length) for length in lengths),
