@@ -4,12 +4,14 @@ import functools
 import inspect
 import math
 from collections.abc import Callable
-from typing import Annotated, Any, Literal, TypeVar, get_args
+from typing import Annotated, Any, Literal, TypeVar
 
-from pydantic import AfterValidator, BeforeValidator
+from pydantic import AfterValidator, BeforeValidator, Field
 
+from minigpt.probe_registry import DEFAULT_PROBES, PROBES
 from minigpt.settings import Device, Source, SourceSettings, Switch
 from minigpt.support.errors import UserError, match_case
+from minigpt.support.tables import listing
 from minigpt.support.validation import (
     Checked,
     Count,
@@ -23,9 +25,7 @@ from minigpt.support.validation import (
 )
 
 Result = TypeVar("Result")
-ProbeName = Literal["order", "pairs", "position", "bands", "attention", "recall", "passkey", "decoding"]
-PROBES = get_args(ProbeName)
-DEFAULT_PROBES = PROBES[:-1]  # decoding is a timing, so it runs only when it is named
+ProbeName = Literal[*PROBES]  # type: ignore[valid-type]
 WrittenLength = Annotated[str, BeforeValidator(str)]  # such as 1000 or 4x
 Text = Annotated[str, must_be("a string that is not empty", bool)]
 ScalingName = Annotated[str, AfterValidator(lambda name: match_case(name, ["auto"]))]
@@ -92,8 +92,9 @@ class EvaluateOptions(MeasureOptions):
 
 
 class ProbeOptions(MeasureOptions):
-    probes: tuple[ProbeName, ...] = ()
-    """By default order, pairs, position, bands, attention, recall and passkey. Also decoding, a timing."""
+    probes: tuple[ProbeName, ...] = Field(
+        (), description=f"Any of {listing(list(PROBES))}. By default all but timings, such as decoding."
+    )
     pairs: Any = None
     """Your own sentences for pairs: a table with the columns good and bad. From Python, also a list."""
     distances: tuple[WrittenLength, ...] = ()

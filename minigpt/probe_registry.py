@@ -14,9 +14,13 @@ class Probe(NamedTuple):
     form: str  # the format of that metric
     metrics: tuple[str, ...]  # all that `minigpt.results` keeps
     item: str | None = None  # the key that tells its rows apart, besides the scaling and the length
+    # For the estimate of its time: how many windows, and how many short passages, one sample runs in a cell.
+    windows: float = 0
+    passages: int = 0
     by_length: bool = False  # it runs at each of --lengths, and not at the training length alone
+    by_scaling: bool = True  # it runs under each of --scalings
     needs_our_layers: bool = False  # it looks inside a `Transformer`
-    by_default: bool = True
+    is_timing: bool = False  # it needs an idle machine, so it runs only when it is named
 
 
 PROBES = {
@@ -26,6 +30,7 @@ PROBES = {
         ".2f",
         ("output_change", "divergence", "loss_change"),
         "span",
+        windows=24,
     ),
     "pairs": Probe(
         "Sentences that beat themselves with two words swapped",
@@ -33,6 +38,7 @@ PROBES = {
         ".1%",
         ("accuracy", "margin"),
         "distance",
+        passages=128,
     ),
     "position": Probe(
         "Error of a linear probe for position, in tokens",
@@ -40,6 +46,8 @@ PROBES = {
         ".1f",
         ("error", "accuracy"),
         "layer",
+        windows=4,
+        by_scaling=False,
         needs_our_layers=True,
     ),
     "bands": Probe(
@@ -48,6 +56,9 @@ PROBES = {
         ".3f",
         ("loss", "local_order", "local_margin", "far_recall", "accuracy"),
         "off",
+        windows=9,
+        passages=96,
+        by_scaling=False,
         needs_our_layers=True,
     ),
     "attention": Probe(
@@ -55,6 +66,7 @@ PROBES = {
         "share_beyond",
         ".1%",
         ("entropy", "mean_distance", "share_beyond"),
+        windows=0.4,
         by_length=True,
         needs_our_layers=True,
     ),
@@ -64,17 +76,23 @@ PROBES = {
         ".2f",
         ("gain", "planted_loss", "control_loss"),
         "distance",
+        windows=1,
+        passages=10,
         by_length=True,
     ),
-    "passkey": Probe("Pass keys recited", "accuracy", ".0%", ("accuracy",), "depth", by_length=True),
+    "passkey": Probe(
+        "Pass keys recited", "accuracy", ".0%", ("accuracy",), "depth", windows=3, by_length=True
+    ),
     "decoding": Probe(
         "Time of a cached step relative to that without positions",
         "slowdown",
         ".2f",
         ("slowdown", "tokens_per_s"),
+        windows=0.5,
+        passages=80,
         by_length=True,
         needs_our_layers=True,
-        by_default=False,  # it is a timing, and needs an idle machine
+        is_timing=True,
     ),
 }
-DEFAULT_PROBES = tuple(name for name, probe in PROBES.items() if probe.by_default)
+DEFAULT_PROBES = [name for name, probe in PROBES.items() if not probe.is_timing]

@@ -7,6 +7,9 @@ from support import CHROMIUM
 
 import minigpt
 from minigpt.cli import main
+from minigpt.data.vocabularies import byte_tokenizer
+from minigpt.model.transformer import Transformer
+from minigpt.settings import ModelSettings
 
 TEXTS = ["The dog bit.", "犬が人を噛んだ", "</script><img src=x onerror=alert(1)>\x1b[31m\n"]
 
@@ -14,6 +17,12 @@ TEXTS = ["The dog bit.", "犬が人を噛んだ", "</script><img src=x onerror=a
 @pytest.fixture(scope="module")
 def found(rope_run, tmp_path_factory):
     return minigpt.inspect(rope_run, text=TEXTS, out=tmp_path_factory.mktemp("page"))
+
+
+@pytest.fixture
+def undrawn(monkeypatch):
+    """Figures are made but not rendered, which would take most of the time."""
+    monkeypatch.setattr("minigpt.measure.inspection.texts.as_png", lambda figure, title: b"")
 
 
 def test_losses_equal_a_direct_computation_and_characters_stay_whole(found, rope_run):
@@ -29,7 +38,7 @@ def test_losses_equal_a_direct_computation_and_characters_stay_whole(found, rope
         assert found["texts"][1]["nats"][name] == pytest.approx(losses.sum().item(), rel=1e-5)
 
 
-def test_the_terminal_gets_the_losses_and_no_escape_code(rope_run, capsys):
+def test_the_terminal_gets_the_losses_and_no_escape_code(rope_run, capsys, undrawn):
     assert main(["inspect", str(rope_run), "--text", "The dog", "hTe gdo", TEXTS[2]]) == 0
     printed = capsys.readouterr().out
     assert printed.startswith("The model finds “The dog” likelier than “hTe gdo”")
@@ -46,19 +55,19 @@ def test_the_terminal_gets_the_losses_and_no_escape_code(rope_run, capsys):
         ("rope", ["pair's angle"]),
     ],
 )
-def test_each_scheme_shows_its_own_positions(scheme, shown, tiny, tmp_path):
-    run = minigpt.train(**tiny | {"steps": 1}, pos=scheme, out=tmp_path / "run")
-    page = minigpt.inspect(minigpt.load(run), "The dog", scalings="none").page
+def test_each_scheme_shows_its_own_positions(scheme, shown, undrawn):
+    model = Transformer(ModelSettings(pos=scheme, layers=1, heads=2, dim=16, context=16), 257)
+    page = minigpt.inspect((model, byte_tokenizer()), "The dog", scalings="none").page
     captions = re.findall("<figcaption>(.*)</figcaption>", page.replace("&#39;", "'"))
     assert all(word in caption for word, caption in zip([*shown, "score"], captions, strict=True))
 
 
 @pytest.mark.parametrize("kind", ["char", "task", "short"])
-def test_a_model_that_cannot_read_our_sentences_gets_its_own_text(kind, tiny, tmp_path):
+def test_a_model_that_cannot_read_our_sentences_gets_its_own_text(kind, tiny, tmp_path, undrawn):
     (tmp_path / "dogs.txt").write_text(" ".join(f"犬が{n}人を噛んだ。" for n in range(300)), "utf-8")
     settings = {
         "char": tiny | {"data": tmp_path / "dogs.txt", "tokenizer": "char"},
-        "task": {"data": "task:copy"},
+        "task": {"data": "task:copy", "layers": 1, "dim": 16},
         "short": tiny | {"pos": "learned"},
     }[kind]
     run = minigpt.train(**settings | {"steps": 1}, out=tmp_path / "run")

@@ -37,14 +37,6 @@ def new_figure(panels: int = 1, width: float = 7.0, height: float = 4.2) -> tupl
     return figure, figure.axes
 
 
-def message_figure(text: str) -> Figure:
-    """In place of a plot that would show only noise."""
-    figure, [axes] = new_figure(height=1.6)
-    axes.set_axis_off()
-    axes.text(0.5, 0.5, textwrap.fill(text, 70), ha="center", va="center")
-    return figure
-
-
 def plot_lines(
     axes: Axes,
     rows: list[Row],

@@ -14,7 +14,7 @@ def printable(text: str) -> str:
     return UNPRINTABLE.sub(lambda match: ascii(match[0]).strip("'"), text)
 
 
-def table(header: list[str], rows: list[list[str]], prose: bool = False, style: str = "pipe") -> str:
+def table(header: list[str], rows: list[Any], prose: bool = False, style: str = "pipe") -> str:
     """A table in Markdown, or in another `style` of tabulate's. Cells are text, and are never reformatted.
 
     Every column but the first holds numbers, and is aligned to the right, unless the table is `prose`.

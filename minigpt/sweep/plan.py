@@ -17,7 +17,7 @@ from minigpt.data.corpus import text_bytes
 from minigpt.data.sources import Selector, named_corpora, select
 from minigpt.loading import load, run_of
 from minigpt.measure.plan import PROBED_LENGTHS, plan_lengths, plan_request
-from minigpt.measure.probes.probing import plan_distances
+from minigpt.measure.probes.recall import plan_distances
 from minigpt.options import EvaluateOptions, MeasureOptions, ProbeOptions
 from minigpt.positions.registry import BUILT_IN, find_scheme, ignored_settings
 from minigpt.positions.scalings import AUTO, Scaling

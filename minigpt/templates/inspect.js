@@ -20,7 +20,7 @@ function showLosses() {
     const pieces = element("div", "");
     let place = 1;
     for (const piece of text.pieces) {
-      if (place < data.trained && place + piece.tokens >= data.trained && text.tokens >= data.trained)
+      if (place < data.training_length && place + piece.tokens >= data.training_length && text.tokens >= data.training_length)
         pieces.append(element("b", " [the training length ends here] "));
       place += piece.tokens;
       const loss = piece.loss[scaling];
@@ -37,18 +37,18 @@ function showLosses() {
   });
   $("texts").replaceChildren(...shown);
   for (const figure of document.querySelectorAll("figure"))
-    figure.style.display = Number(figure.dataset.scaling) === $("scaling").selectedIndex ? "" : "none";
+    figure.style.display = figure.dataset.scaling === scaling ? "" : "none";
 }
 
 // A map holds one byte for each cell on or below its diagonal, on a logarithmic scale.
 function chosenMap() {
   const map = data.maps[$("text").selectedIndex];
-  const [side, heads] = [map.queries.length, map.shape[1]];
-  const [cells, levels] = [(side * (side + 1)) / 2, atob(map.levels[map.which[$("scaling").selectedIndex]])];
-  const chosen = $("head").selectedIndex ? [$("head").selectedIndex - 1] : range(heads).map(Number);
+  const side = map.queries.length;
+  const heads = map.levels[$("scaling").selectedIndex][$("layer").selectedIndex].map(atob);
+  const chosen = $("head").selectedIndex ? [heads[$("head").selectedIndex - 1]] : heads;
   function weight(row, column) {
-    const at = (head) => levels.charCodeAt(($("layer").selectedIndex * heads + head) * cells + (row * (row + 1)) / 2 + column);
-    return chosen.reduce((sum, head) => sum + (at(head) ? data.faintest ** (1 - at(head) / 255) : 0), 0) / chosen.length;
+    const levels = chosen.map((head) => head.charCodeAt((row * (row + 1)) / 2 + column));
+    return levels.reduce((sum, level) => sum + (level ? data.faintest ** (1 - level / 255) : 0), 0) / chosen.length;
   }
   const margin = map.step === 1 && side <= LABELLED ? 230 : 130;
   return { ...map, side, weight, margin, size: ($("map").width - margin) / side };
@@ -76,13 +76,13 @@ function showMap() {
     pen.fillText(label, 0, 0, margin - 16);
     pen.restore();
   }
-  const isPast = labels.length > data.trained;
+  const isPast = labels.length > data.training_length;
   if (isPast) {
     pen.strokeStyle = "#d55e00";
     pen.lineWidth = 3;
     pen.setLineDash([12, 10]);
-    pen.moveTo(margin, (data.trained / step) * size);
-    pen.lineTo(margin + (side - data.trained / step) * size, side * size);
+    pen.moveTo(margin, (data.training_length / step) * size);
+    pen.lineTo(margin + (side - data.training_length / step) * size, side * size);
     pen.stroke();
   }
   $("about").textContent =
@@ -104,7 +104,8 @@ function read(event) {
 }
 
 let current;
-const [layers, heads] = data.maps[0].shape;
+const layers = data.maps[0].levels[0].length;
+const heads = data.maps[0].levels[0][0]?.length ?? 0;
 const options = { scaling: data.scalings, text: data.texts.map(name), layer: range(layers), head: ["mean of all", ...range(heads)] };
 for (const [id, names] of Object.entries(options)) {
   $(id).append(...names.map((text) => element("option", text)));

@@ -2,12 +2,8 @@ import numpy as np
 import torch
 import torch.nn.functional as F
 
-from minigpt.data import TokenStore
+import minigpt
 from minigpt.data.vocabularies import byte_tokenizer
-from minigpt.measure.plan import Series
-from minigpt.measure.probes.context import ProbeContext
-from minigpt.measure.probes.probing import _measure
-from minigpt.measure.subject import EvaluationData
 from minigpt.model.transformer import Transformer
 from minigpt.settings import ModelSettings
 
@@ -15,13 +11,10 @@ BYTES = byte_tokenizer()
 NOISE = ["".join(map(chr, row)) for row in np.random.default_rng(0).integers(33, 127, (8, 1200))]
 
 
-def probed(name, model, texts=NOISE, lengths=None, scalings=("none",), samples=4, tokenizer=BYTES, **options):
-    documents = [[tokenizer.start_id, *tokenizer.encode(text)] for text in texts]
-    store = TokenStore(np.concatenate(documents), np.cumsum([0, *map(len, documents)]), "made-up")
-    series = [Series(scaling) for scaling in scalings]
-    lengths = lengths or [model.settings.context]
-    data, inside = EvaluationData("", store), model.settings.context
-    return _measure(name, ProbeContext(model, tokenizer, data, series, lengths, inside, samples, **options))
+def probed(name, model, texts=NOISE, lengths="1x", samples=4, tokenizer=BYTES, **options):
+    """One probe's findings. A model that comes loaded has no folder, so nothing is drawn or written."""
+    options |= {"probes": name, "text": texts, "lengths": lengths, "samples": samples}
+    return minigpt.probe((model, tokenizer), **options)["probes"][name]
 
 
 def byte_model(**settings):

@@ -3,41 +3,58 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import torch
 from scipy import stats
 
 import minigpt
 from minigpt.cli import main
 from minigpt.measure.probes import position
 from minigpt.measure.probes.context import with_interval
-from minigpt.measure.probes.pairs import read_pairs
-from minigpt.options import PROBES
+from minigpt.measure.probes.pairs import given_pairs
+from minigpt.probe_registry import PROBES
 
 PAIRS = [("räv bit dog", "bit räv dog"), ('The "owl", fed', "fed, The owl")]
 
 
 def test_every_probe_gives_a_table_json_and_a_figure(tiny, tmp_path, capsys):
-    run = minigpt.train(**tiny | {"context": 128, "steps": 2}, out=tmp_path / "run")
-    flags = ["probe", str(run), "--probes", *PROBES, "--scalings", "none", "yarn", "--samples", "2"]
-    assert main(flags) == 0
+    run = minigpt.train(**tiny | {"context": 128, "steps": 1}, out=tmp_path / "run")
+    command = ["probe", str(run), "--lengths", "1x", "4x", "--scalings", "none", "yarn", "--samples", "1"]
+    assert main([*command, "--probes", *PROBES]) == 0
     printed = capsys.readouterr().out
     [folder] = (run.folder / "probes").iterdir()
     assert {path.stem for path in folder.glob("*.png")} == set(PROBES)
     assert all(f"\n{name}: " in printed for name in PROBES)
     assert "yarn, factor 4" in printed
 
-    assert (
-        main(
-            ["probe", str(run), "--probes", "order", "--scalings", "none", "yarn", "--samples", "2", "--json"]
-        )
-        == 0
-    )
+    assert main([*command, "--probes", "attention", "--json"]) == 0
     again, saved = json.loads(capsys.readouterr().out), json.loads((folder / "results.json").read_text())
-    assert again["probes"]["order"] == saved["probes"]["order"]
+    assert again["probes"]["attention"] == saved["probes"]["attention"]
     assert Path(again["folder"]) != folder
+    for name, entry in PROBES.items():  # the registry names keys that the rows have
+        assert all(
+            {entry.headline, entry.item or "length"} <= set(row) for row in saved["probes"][name]["rows"]
+        )
 
 
-def test_a_probe_that_does_not_apply_does_not_stop_the_rest(learned_run, tmp_path):
-    found = minigpt.probe(learned_run, probes=["bands", "order"], samples=1, out=tmp_path)["probes"]
+def test_no_float64_is_made_on_the_device(rope_run, monkeypatch):
+    """Apple's GPUs have none. What `cpu` is called on has been on the device until then."""
+    model, tokenizer = minigpt.load(rope_run)
+    dtypes = set()
+    monkeypatch.setattr(torch.Tensor, "cpu", lambda tensor: dtypes.add(tensor.dtype) or tensor)
+    minigpt.probe((model, tokenizer), probes=list(PROBES), lengths="1x", samples=1)
+    minigpt.inspect((model, tokenizer), "The dog", scalings="none", length=0)
+    assert torch.float32 in dtypes and torch.float64 not in dtypes
+
+
+def test_broken_weights_give_a_reason_in_place_of_numbers(rope_run):
+    model, tokenizer = minigpt.load(rope_run)
+    model.tokens.data.fill_(torch.nan)
+    found = minigpt.probe((model, tokenizer), probes=["order", "position"], samples=1)["probes"]
+    assert [findings["notes"] for findings in found.values()] == 2 * [["the model's output is not finite"]]
+
+
+def test_a_probe_that_does_not_apply_does_not_stop_the_rest(learned_run):
+    found = minigpt.probe(minigpt.load(learned_run), probes=["bands", "order"], samples=1)["probes"]
     assert [findings["applies"] for findings in found.values()] == [False, True]
 
 
@@ -55,7 +72,7 @@ def test_a_probe_that_does_not_apply_does_not_stop_the_rest(learned_run, tmp_pat
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
 def test_own_pairs_are_read_from_any_table(name, content, encoding, tmp_path):
     (tmp_path / name).write_bytes(content.encode(encoding))
-    assert read_pairs(tmp_path / name, None) == PAIRS
+    assert given_pairs(str(tmp_path / name), None) == PAIRS
 
 
 def test_own_pairs_are_scored_in_any_language(rope_run, tmp_path):
@@ -85,16 +102,8 @@ def test_own_pairs_are_scored_in_any_language(rope_run, tmp_path):
 )
 def test_bad_requests_are_refused(flags, content, remedy, rope_run, tmp_path, capsys):
     (tmp_path / "a.csv").write_text(content)
-    assert (
-        main(
-            [
-                "probe",
-                str(rope_run),
-                *(word.replace("FILE", str(tmp_path / "a.csv")) for word in flags.split()),
-            ]
-        )
-        == 2
-    )
+    words = [word.replace("FILE", str(tmp_path / "a.csv")) for word in flags.split()]
+    assert main(["probe", str(rope_run), *words]) == 2
     assert remedy in capsys.readouterr().err
 
 
@@ -102,9 +111,8 @@ def test_a_fine_tune_is_probed_as_it_was_trained(rope_run, tmp_path):
     tuned = minigpt.train(
         init_from=rope_run, context=32, rope_scaling="linear", steps=1, out=tmp_path / "tuned"
     )
-    rows = minigpt.probe(tuned, probes="order", scalings=["linear", "yarn"], samples=1)["probes"]["order"][
-        "rows"
-    ]
+    found = minigpt.probe(minigpt.load(tuned), probes="order", scalings=["linear", "yarn"], samples=1)
+    rows = found["probes"]["order"]["rows"]
     assert {(row["scaling"], row["factor"]) for row in rows} == {("linear", 2), ("yarn", 8)}
 
 
@@ -118,7 +126,7 @@ def test_a_fine_tune_is_probed_as_it_was_trained(rope_run, tmp_path):
 )
 def test_position_names_a_best_layer_only_where_the_intervals_show_one(behind, said):
     rows = [{"layer": n, "error": error, "behind_best": behind[n]} for n, error in enumerate([3.1, 3, 9])]
-    assert said in position.meaning({"rows": rows, "blind_error": 16})
+    assert said in position.explain({"rows": rows, "blind_error": 16, "bins": 16}).meaning
 
 
 def test_an_interval_is_students_over_documents():

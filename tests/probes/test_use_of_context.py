@@ -1,4 +1,5 @@
 import math
+import re
 
 import numpy as np
 import pytest
@@ -9,7 +10,7 @@ from tokenizers import Tokenizer as Backend
 from tokenizers.models import BPE
 
 from minigpt.data import Tokenizer
-from minigpt.measure.probes import recall
+from minigpt.measure.probes import passkey, recall
 
 RIGHT = math.log(math.exp(Copier.LOGIT) + 256) - Copier.LOGIT
 
@@ -21,9 +22,8 @@ def test_recall_reaches_exactly_as_far_as_the_model_does():
     assert list(rows) == [(128, 20), (128, 100), (256, 20), (256, 100), (256, 200), (256, 212)]
     out_of_reach = rows.pop((256, 212))
     assert abs(out_of_reach["gain"]) < recall.COPIES
-    for (
-        row
-    ) in rows.values():  # a passage's first token may have a nearer match; from the second on it is sure
+    # A passage's first token may have a nearer match. From the second on, the bet is sure.
+    for row in rows.values():
         assert RIGHT - 1e-4 <= row["planted_loss"] <= RIGHT + Copier.LOGIT / 11
         assert row["gain_low"] > math.log(256) - 1
 
@@ -32,23 +32,24 @@ def test_recall_reaches_exactly_as_far_as_the_model_does():
 def test_a_model_that_cannot_copy_gets_no_map(model):
     found = probed("recall", model, lengths=[128, 256], samples=16)
     assert not found["copies"]
-    assert "cannot copy" in recall.meaning(found)
-    assert not recall.draw(found).axes[0].images
+    assert "cannot copy" in recall.explain(found).meaning
+    assert not recall.explain(found).figure().axes
 
 
 def test_a_model_that_copies_only_nearby_still_gets_its_map():
     found = probed("recall", Copier(reach=100), lengths=[512], distances=[400])
     assert found["copies"]
-    assert recall.draw(found).axes[0].images
+    assert recall.explain(found).figure().axes[0].images
 
 
 @pytest.mark.parametrize("scaling", ["none", "dynamic", "rerope+logn"])
 @torch.no_grad()
 def test_endings_from_one_cache_score_as_whole_windows(scaling, either_path):
-    model, random = byte_model(rope_scaling=scaling), np.random.default_rng(0)
-    context, endings = random.integers(256, size=100), random.integers(256, size=(3, 6))
-    for ending, loss in zip(endings, recall.ending_losses(model, context, endings), strict=True):
-        ids = torch.from_numpy(np.concatenate([context, ending]))
+    model = byte_model(rope_scaling=scaling)
+    tokens = torch.randint(256, (118,), generator=torch.Generator().manual_seed(0))
+    prefix, endings = tokens[:100], tokens[100:].view(3, 6)
+    for ending, loss in zip(endings, recall.ending_losses(model, prefix, endings), strict=True):
+        ids = torch.cat([prefix, ending])
         assert loss == pytest.approx(
             float(F.cross_entropy(model(ids[None, :-1])[0, -5:], ids[-5:])), abs=1e-4
         )
@@ -67,6 +68,9 @@ def test_a_passkey_is_found_within_reach_alone():
     found = [(row["length"], row["depth"]) for row in rows if row["accuracy"] == 1]
     assert found == [(256, 0.1), (256, 0.5), (256, 0.9), (1024, 0.1)]
     assert [row["accuracy"] for row in rows[4:]] == [0, 0]
+    explanation = passkey.explain({"rows": rows})
+    assert explanation.meaning.startswith("At worst, 0% of keys are recited (none, 1,024 tokens).")
+    assert re.search(r"\| 1024 +\| +100% \| +0% \| +0% \|", explanation.tables[0])
 
 
 def test_a_tokenizer_that_cannot_spell_the_prompt_gets_one_from_its_text():

@@ -12,7 +12,6 @@ from probe_support import NOISE, byte_model, probed
 
 import minigpt
 from minigpt.measure.probes.order import shuffled
-from minigpt.measure.probes.pairs import swap
 
 COUNTING = [". ".join(" ".join("abcdefghijklmnop"[at : at + 12]) for at in (0, 1, 2, 3, 4) * 3)] * 3
 
@@ -56,19 +55,7 @@ def test_shifts_and_norms(settings, shift, norm):
 def test_a_shuffle_keeps_each_token_in_its_span(length, span):
     [order] = shuffled(np.arange(length)[None], span)
     assert sorted(order) == list(range(length))
-    assert list(order[-2:]) == [length - 2, length - 1]
-    assert all((length - 3 - to) // span == (length - 3 - at) // span for to, at in enumerate(order[:-2]))
-
-
-@given(st.lists(st.sampled_from("abc"), min_size=2, max_size=12), st.integers(1, 8))
-def test_a_swap_moves_two_unlike_inner_words(words, distance):
-    swapped = swap(words, distance, np.random.default_rng(0))
-    if swapped is None:
-        assert words[1 : max(1, len(words) - 1 - distance)] == words[1 + distance : -1]
-    else:
-        first, second = (at for at, word in enumerate(words) if word != swapped[at])
-        assert (second - first, sorted(swapped)) == (distance, sorted(words))
-        assert 0 < first < second < len(words) - 1
+    assert all((length - 1 - to) // span == (length - 1 - at) // span for to, at in enumerate(order))
 
 
 def test_pairs_are_a_tie_for_a_model_of_single_tokens():
@@ -115,6 +102,20 @@ def test_pairs_swap_characters_in_a_script_without_spaces(sentence, between):
     assert sentence[:-1] in seen
     assert len(seen) > 5
     assert all(sorted(text) == sorted(sentence[:-1]) for text in seen)
+
+
+def test_a_swap_moves_two_unlike_inner_words():
+    words = ["The", "a", "b", "a", "c", "d", "d", "e", "f", "g", "h", "end"]
+    found, seen = sentences_scored((" ".join(words) + ". ") * 30)
+    assert [(row["distance"], row["pairs"]) for row in found["rows"]] == [(1, 30), (2, 30), (4, 30), (8, 30)]
+    distances = set()
+    for swapped in map(str.split, seen - {" ".join(words)}):
+        first, second = (at for at, word in enumerate(words) if word != swapped[at])
+        assert sorted(swapped) == sorted(words)
+        assert 0 < first < second < len(words) - 1
+        distances.add(second - first)
+    assert distances == {1, 2, 4, 8}
+    assert not sentences_scored("The same same same end. " * 30)[0]["applies"]
 
 
 def test_a_vowel_mark_moves_with_its_letter():

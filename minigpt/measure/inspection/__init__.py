@@ -1,1 +1,1 @@
-"""`inspect`: one page on what a model does with some texts."""
+"""`inspect` writes one page on some texts' losses, and on a model's attention and positions."""

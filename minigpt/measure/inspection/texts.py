@@ -1,41 +1,45 @@
-"""`inspect`: the loss of each token, and where each head looks."""
+"""`inspect`: the loss of each token of some texts, and the page that shows it beside the attention."""
 
-import base64
+import itertools
 import math
 from collections.abc import Iterator
-from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import torch
 
 from minigpt.data import Tokenizer
 from minigpt.data.cache import digest
 from minigpt.loading import Model
-from minigpt.measure.driver import Results
-from minigpt.measure.inspection.positions import attention_rows, position_figures
+from minigpt.measure.driver import NOT_FINITE, Results
+from minigpt.measure.inspection.attention import FAINTEST, packed_maps
+from minigpt.measure.inspection.positions import position_figures
 from minigpt.measure.plan import is_plain_rope, label, plan_lengths, plan_series
 from minigpt.measure.subject import Subject
+from minigpt.model.language_model import LanguageModel
 from minigpt.model.loss import token_losses
 from minigpt.model.transformer import Transformer
 from minigpt.options import InspectOptions, MeasureOptions, takes
 from minigpt.support.devices import seeded
 from minigpt.support.errors import UserError, note
+from minigpt.support.figures import as_png
 from minigpt.support.lock import require_free
 from minigpt.support.pages import framed, page
-from minigpt.support.tables import table
+from minigpt.support.tables import Row, table
 
-EXAMPLES = ("the dog bit the man", "the man bit the dog")
-EXAMPLE_TOKENS = 20
-PAGE, MARK = "inspect.html", b'<meta name="generator" content="minigpt inspect">'
+EXAMPLES = ["the dog bit the man", "the man bit the dog"]
+EXAMPLE_TOKENS = 20  # of the held-out text that stands in for them
+PAGE = "inspect.html"
+MARK = b'<meta name="generator" content="minigpt inspect">'  # by which a page is known as ours
 CELLS = 6_000_000  # in all attention maps together. Each is a byte of the page
-WIDEST, NARROWEST = 128, 24  # a map's side
-PRINTED = 60  # tokens of each text
-FAINTEST = 1e-4  # a weight that is shown
+NARROWEST, WIDEST = 24, 128  # a map's side
+PRINTED = 60  # pieces of each text
+Scaled = dict[str, LanguageModel]  # the model under each scaling, by its label
 
 
 class Inspection(Results):
+    """The results of `inspect`. The key `page` is the page's path, and the attribute is its HTML."""
+
     kind = "inspection"
     page = ""
 
@@ -46,39 +50,32 @@ class Inspection(Results):
         self["page"] = folder and str(folder / PAGE)
 
     def summary(self) -> str:
-        texts = [text for text in self["texts"] if not text["is_held_out"]]
-        totals = [
-            [
-                _printable(t["text"], 60),
-                f"{t['tokens']:,}",
-                *(_nats(t["nats"][name]) for name in self["scalings"]),
-            ]
-            for t in texts
-        ]
         first = self["scalings"][0]
-        columns = [
-            [[f"“{_printable(p['text'], 20)}”", _nats(p["loss"][first])] for p in t["pieces"][:PRINTED]]
-            for t in texts
-        ]
-        rows = [
-            [cell for column in columns for cell in (column[at] if at < len(column) else ["", ""])]
-            for at in range(max(map(len, columns)))
-        ]
-        header = [head for number in range(len(texts)) for head in (f"text {number + 1}", "loss")]
+        totals, header, columns = [], [], []
+        for number, text in enumerate(self["texts"], start=1):
+            if not text["is_held_out"]:
+                nats = [f"{nats:,.2f}" for nats in text["nats"].values()]
+                totals.append([_shortened(text["text"], 60), f"{text['tokens']:,}", *nats])
+                pieces = text["pieces"][:PRINTED]
+                header += [f"text {number}", "loss"]
+                columns.append([f"“{_shortened(piece['text'], 20)}”" for piece in pieces])
+                columns.append([f"{piece['loss'][first]:,.2f}" for piece in pieces])
+        rows = list(itertools.zip_longest(*columns, fillvalue=""))
         parts = [
             self["conclusion"],
             "Total loss, in nats\n" + table(["", "tokens", *self["scalings"]], totals),
+            f"The loss of each token, up to {PRINTED} of them ({first})\n" + table(header, rows),
         ]
-        parts.append(f"The loss of each token, up to {PRINTED} of them ({first})\n{table(header, rows)}")
-        return "\n\n".join(filter(None, [*parts, self["page"] and f"Page: {self['page']}"]))
+        if self["page"]:
+            parts.append(f"Page: {self['page']}")
+        return "\n\n".join(parts).lstrip()
 
-    def _rows(self) -> list[dict[str, Any]]:
+    def _rows(self) -> list[Row]:
         return [
-            {"text": text["text"], "token": piece["text"], "scaling": name, "loss": loss}
+            {"text": text["text"], "token": piece["text"], "scaling": name, "loss": piece["loss"][name]}
             for text in self["texts"]
             for name in self["scalings"]
             for piece in text["pieces"]
-            for loss in [piece["loss"][name]]
         ]
 
     def _repr_html_(self) -> str:
@@ -86,98 +83,100 @@ class Inspection(Results):
 
 
 @takes(InspectOptions)
-def inspect(model: Model, *texts: str | list[str], options: InspectOptions) -> Inspection:
-    """Write one page on what a model does with these texts, and return each token's loss."""
-    given = InspectOptions(
-        text=tuple(t for x in texts for t in (x if isinstance(x, list | tuple) else [x]))
-    ).text
-    strings = [*given, *options.text]
-    subject = Subject(model, options)
-    loaded, tokenizer, scaled = subject.model, subject.tokenizer, _scaled(subject, options)
-    encoded = tokenizer.encode_batch(strings) if strings else _examples(subject)
-    sequences = [[tokenizer.start_id, *ids] for ids in encoded]
-    for ids in sequences:
-        if reason := loaded.why_too_long(len(ids)):
-            raise UserError(f"a text has {len(ids):,} tokens with the start token, and {reason}. Shorten it.")
-    sequences += _held_out(subject, options.length)
-    subject.require_window(max(map(len, sequences)), "Give a shorter --text or --length.")
-    name = digest(sequences, list(scaled), options.train_length)[:6]
-    folder = subject.home and subject.home / "inspections" / name
-    if options.out:
-        folder = Path(options.out).expanduser()
-    if folder:
-        _require_free(folder)
+def inspect(model: Model, *texts: Any, options: InspectOptions) -> Inspection:
+    """Write one page on what a model does with these texts, and return each token's loss.
 
-    title = "/".join(Path(loaded.source).parts[-2:])  # a page is for sharing, so it holds no whole path
-    maps = len(scaled) * len(sequences) * loaded.settings.layers * loaded.settings.heads
-    side = min(WIDEST, max(NARROWEST, math.isqrt(2 * CELLS // maps)))
-    with torch.inference_mode(), seeded(loaded.tokens.device):
-        found = [_losses(scaled, tokenizer, ids) for ids in sequences]
-        looks = [_maps(scaled, tokenizer, ids, side) for ids in sequences]
-        figures = position_figures(scaled, sequences[0][1], max(map(len, sequences)), title)
-    for number, text in enumerate(found):
-        text["is_held_out"] = number >= len(encoded)
-    s = loaded.settings
+    Each of `texts` is a string, or a list of them.
+    """
+    strings = [string for given in (*texts, options.text) for string in InspectOptions(text=given).text]
+    subject = Subject(model, options)
+    settings = subject.settings
+    scaled = _scaled(subject, options)
+    compared = _compared_texts(subject, strings)
+    sequences = compared + _held_out(subject, options.length)
+    longest = max(map(len, sequences))
+    subject.require_window(longest, "Give a shorter --text or --length.")
+    folder = _free_folder(subject, options.out, digest(sequences, list(scaled), options.train_length))
+
+    title = "/".join(Path(subject.model.source).parts[-2:])  # a page is for sharing, so it has no whole path
+    map_count = len(scaled) * len(sequences) * settings.layers * settings.heads
+    side = min(WIDEST, max(NARROWEST, math.isqrt(2 * CELLS // map_count)))
+    scored, maps, figures = [], [], []
+    with torch.inference_mode(), seeded(subject.model.device):
+        for number, ids in enumerate(sequences):
+            text = _losses(scaled, subject.tokenizer, ids)
+            scored.append(text | {"is_held_out": number >= len(compared)})
+            maps.append(_maps(scaled, ids, text["pieces"], side))
+        for name, one in scaled.items():
+            for caption, figure in position_figures(one, sequences[0][1], longest):
+                figures.append((name, caption, as_png(figure, f"{title[-40:]}: {name}")))
+
     results = Inspection(
-        model=loaded.source, pos=s.pos, training_length=s.context, scalings=list(scaled), texts=found
+        model=subject.model.source,
+        pos=settings.pos,
+        training_length=settings.context,
+        scalings=list(scaled),
+        texts=scored,
+        conclusion=_conclusion(scored[: len(compared)], next(iter(scaled))),
     )
-    results |= {"conclusion": _conclusion(found[: len(encoded)], next(iter(scaled)))}
-    shown = {
-        "scalings": list(scaled),
-        "texts": found,
-        "maps": looks,
-        "trained": s.context,
-        "faintest": FAINTEST,
-    }
-    results.page = page("inspect.html", title=title, results=results, data=shown, figures=figures)
+    data = results | {"model": title, "maps": maps, "faintest": FAINTEST}
+    results.page = page("inspect.html", data=data, figures=figures)
     results.save(folder)
     return results
 
 
-def _scaled(subject: Subject, options: InspectOptions) -> dict[str, Any]:
-    """The model under each scaling of the page, by its label."""
-    settings, names = subject.settings, list(options.scalings)
-    if not names:
-        names = [settings.rope_scaling]
-        if is_plain_rope(settings):
-            names.append("yarn")
-            if isinstance(subject.model, Transformer):
-                names.append("auto")
+def _scaled(subject: Subject, options: InspectOptions) -> Scaled:
+    settings = subject.settings
+    usual = [settings.rope_scaling]
+    if is_plain_rope(settings):
+        usual.append("yarn")
+        if isinstance(subject.model, Transformer):
+            usual.append("auto")
     factors = [] if options.factor is None else [options.factor]
-    return {
-        label(name, factor, settings.pos): subject.model.scaled(name, factor)
-        for name, factor in plan_series(settings, names, factors)
-    }
+    all_series = plan_series(settings, options.scalings or usual, factors)
+    return {label(*series, settings.pos): subject.model.scaled(*series) for series in all_series}
 
 
-def _examples(subject: Subject) -> list[list[int]]:
-    """Our two sentences or, if the model cannot read them, some of its own text in two orders."""
-    model = subject.model
-    with suppress(UserError):  # the tokenizer may lack a letter
-        encoded = subject.tokenizer.encode_batch(list(EXAMPLES))
-        if not model.why_too_long(1 + max(map(len, encoded))):
-            return encoded
-    if subject.run is None:
-        raise UserError(f"this model cannot read “{EXAMPLES[0]}”. Give a text that it can, with --text.")
-    store = subject.choose_text(MeasureOptions()).store
-    document = store.document(int(np.diff(store.offsets).argmax()))
-    ids = document[1 : min(EXAMPLE_TOKENS, model.settings.context)].tolist()
-    return [ids, ids[len(ids) // 2 :] + ids[: len(ids) // 2]]
+def _compared_texts(subject: Subject, strings: list[str]) -> list[list[int]]:
+    """The tokens of the given texts or, without any, of our two sentences.
+
+    A run that cannot read those gets some of its own text instead, in two orders.
+    """
+    start = subject.tokenizer.start_id
+    try:
+        sequences = [[start, *ids] for ids in subject.tokenizer.encode_batch(strings or EXAMPLES)]
+        length = max(map(len, sequences))
+        if reason := subject.model.why_too_long(length):
+            raise UserError(f"a text has {length:,} tokens with the start token, and {reason}. Shorten it.")
+        return sequences
+    except UserError as error:  # which also comes from a tokenizer that lacks a letter
+        if strings:
+            raise
+        if not subject.run:
+            remedy = "Give a text that it can, with --text."
+            raise UserError(f"this model cannot read “{EXAMPLES[0]}”. {remedy}") from error
+    data = subject.choose_text(MeasureOptions())
+    ids = data.store.document(int(data.sizes.argmax()))[
+        1 : min(EXAMPLE_TOKENS, subject.settings.context)
+    ].tolist()
+    middle = len(ids) // 2
+    return [[start, *ids], [start, *ids[middle:], *ids[:middle]]]
 
 
 def _held_out(subject: Subject, asked: str | None) -> list[list[int]]:
-    """A passage long enough to show what happens past the training length."""
-    model, s = subject.model, subject.settings
-    if str(asked) == "0" or (asked is None and (subject.is_large or not subject.run)):
+    """The passage of --length, if any. By default a small run has one that passes its training length."""
+    if asked == "0" or (asked is None and (subject.is_large or not subject.run)):
         return []
-    [length] = plan_lengths([asked or ("1x" if model.why_too_long(2 * s.context) else "2x")], s.context)
+    trained = subject.settings.context
+    usual = "1x" if subject.model.why_too_long(2 * trained) else "2x"
+    [length] = plan_lengths([asked or usual], trained)
     try:
-        if reason := model.why_too_long(length):
+        if reason := subject.model.why_too_long(length):
             raise UserError(f"{reason}.")
         data = subject.choose_text(MeasureOptions())
         if data.task:
-            return [data.task.examples(length, 0, range(1), held_out=True)[0][0, :length].tolist()]
-        longest = data.store.document(int(np.diff(data.store.offsets).argmax()))
+            return data.task.examples(length, 0, range(1), held_out=True)[0][:, :length].tolist()
+        longest = data.store.document(int(data.sizes.argmax()))
         if not 2 <= length <= len(longest):
             raise UserError(f"a held-out passage has from 2 to {len(longest):,} tokens.")
         return [longest[:length].tolist()]
@@ -188,99 +187,90 @@ def _held_out(subject: Subject, asked: str | None) -> list[list[int]]:
         return []
 
 
-def _require_free(folder: Path) -> None:
-    """Refuse to replace a page that `inspect` did not write."""
+def _free_folder(subject: Subject, out: str | None, request_hash: str) -> Path | None:
+    """The folder for the page, if there is one. Only a page that `inspect` wrote may be replaced."""
+    if out:
+        folder = Path(out).expanduser()
+    elif subject.home:
+        folder = subject.home / "inspections" / request_hash[:6]
+    else:
+        return None
     is_ours = (folder / PAGE).is_file() and MARK in (folder / PAGE).read_bytes()
     require_free(folder, "inspection", [] if is_ours else [PAGE])
+    return folder
 
 
-def _losses(scaled: dict[str, Transformer], tokenizer: Tokenizer, ids: list[int]) -> dict[str, Any]:
+def _losses(scaled: Scaled, tokenizer: Tokenizer, ids: list[int]) -> Row:
+    """One text of the results: its loss under each scaling, in all and for each piece."""
     losses = {}
     for name, model in scaled.items():
-        tokens = torch.tensor([ids], device=model.tokens.device)
-        losses[name] = token_losses(model, model.hidden(tokens)[:, :-1], tokens[:, 1:])[0].double().cpu()
+        tokens = torch.tensor([ids], device=model.device)
+        [in_float32] = token_losses(model, model.hidden(tokens)[:, :-1], tokens[:, 1:])
+        losses[name] = in_float32.cpu().double()  # in this order, since Apple's GPUs have no float64
         if not losses[name].isfinite().all():
-            raise UserError("the model's output is not finite, so its weights are broken. Use other weights.")
-    pieces = [
-        {
-            "text": text,
-            "tokens": end - start,
-            "loss": {n: float(x[start - 1 : end - 1].sum()) for n, x in losses.items()},
-        }
-        for start, end, text in _pieces(tokenizer, ids)
-    ]
+            raise UserError(f"{NOT_FINITE}, so its weights are broken. Use other weights.")
+
+    def summed(start: int, end: int) -> dict[str, float]:
+        return {name: float(loss[start - 1 : end - 1].sum()) for name, loss in losses.items()}
+
     text = tokenizer.decode(ids)
-    found = {"text": text, "tokens": len(ids) - 1, "bytes": len(text.encode())}
-    return found | {"nats": {name: float(x.sum()) for name, x in losses.items()}, "pieces": pieces}
+    return {
+        "text": text,
+        "tokens": len(ids) - 1,
+        "bytes": len(text.encode()),
+        "nats": summed(1, len(ids)),
+        "pieces": [
+            {"text": piece, "tokens": end - start, "loss": summed(start, end)}
+            for start, end, piece in _pieces(tokenizer, ids)
+        ],
+    }
 
 
 def _pieces(tokenizer: Tokenizer, ids: list[int]) -> Iterator[tuple[int, int, str]]:
-    """The tokens after the start token, joined where one ends inside a character."""
+    """The start, end and text of each token after the first. Tokens that share a character are one piece."""
     before, start = 0, 1
     for end in range(2, len(ids) + 1):
+        # The piece before is decoded too, since some tokenizers drop a space at the start of a text.
         text = tokenizer.decode(ids[before:end])[len(tokenizer.decode(ids[before:start])) :]
         if not text.endswith("\N{REPLACEMENT CHARACTER}") or end == len(ids) or end - start > 16:
             yield start, end, text
             before, start = start, end
 
 
-def _maps(scaled: dict[str, Transformer], tokenizer: Tokenizer, ids: list[int], side: int) -> dict[str, Any]:
-    """In a long text, a column sums several keys, and a row is the last query among those tokens."""
+def _maps(scaled: Scaled, ids: list[int], pieces: list[Row], side: int) -> Row:
+    """A text's attention. If it has over `side` tokens, a row shows the last query of `step` tokens."""
     step = math.ceil(len(ids) / side)
     queries = [min(at + step, len(ids)) - 1 for at in range(0, len(ids), step)]
     labels = ["(start)"]
-    for start, end, text in _pieces(tokenizer, ids):
-        labels += (
-            [text]
-            if end - start == 1
-            else [f"{text} {part + 1}/{end - start}" for part in range(end - start)]
-        )
-    distinct: dict[str, int] = {}  # inside the training length, most scalings change nothing
-    which, shape = [], (0, 0)
-    for model in scaled.values():
-        layers = []
-        for weights in attention_rows(model, ids, queries):
-            summed = (
-                torch.nn.functional.pad(weights, (0, -len(ids) % step)).unflatten(-1, (-1, step)).sum(dim=-1)
-            )
-            levels = (255 * (1 - summed.clamp(FAINTEST, 1).log() / math.log(FAINTEST))).round().byte()
-            layers.append(levels[:, *torch.tril_indices(len(queries), len(queries))].cpu().numpy())
-        shape = (len(layers), len(layers[0]) if layers else 0)
-        which.append(
-            distinct.setdefault(
-                base64.b64encode(b"".join(x.tobytes() for x in layers)).decode(), len(distinct)
-            )
-        )
-    return {
-        "step": step,
-        "queries": queries,
-        "labels": labels,
-        "shape": shape,
-        "levels": list(distinct),
-        "which": which,
-    }
+    for piece in pieces:
+        text, parts = piece["text"], piece["tokens"]
+        if parts == 1:
+            labels.append(text)
+        else:
+            labels += [f"{text} {part + 1}/{parts}" for part in range(parts)]
+    levels = [packed_maps(model, ids, queries, step) for model in scaled.values()]
+    return {"step": step, "queries": queries, "labels": labels, "levels": levels}
 
 
-def _conclusion(texts: list[dict[str, Any]], scaling: str) -> str:
+def _conclusion(texts: list[Row], scaling: str) -> str:
+    """A sentence that compares the two likeliest texts."""
     if len(texts) < 2:
         return ""
-    best, second = sorted(texts, key=lambda text: text["nats"][scaling])[:2]
-    gap, names = (
-        second["nats"][scaling] - best["nats"][scaling],
-        [_printable(t["text"], 40) for t in (best, second)],
-    )
+    best, second, *_ = sorted(texts, key=lambda text: text["nats"][scaling])
+    gap = second["nats"][scaling] - best["nats"][scaling]
+    winner, loser = _shortened(best["text"], 40), _shortened(second["text"], 40)
     if gap < 0.005:
-        return f"The model finds “{names[0]}” and “{names[1]}” equally likely."
-    odds = f", or {math.exp(gap):,.1f} times" if gap < 13 else ""
-    shorter = " It is also shorter, which alone lowers a total." * (best["bytes"] < 0.9 * second["bytes"])
-    return f"The model finds “{names[0]}” likelier than “{names[1]}”, by {gap:.2f} nats{odds}.{shorter}"
+        return f"The model finds “{winner}” and “{loser}” equally likely."
+    sentence = f"The model finds “{winner}” likelier than “{loser}”, by {gap:.2f} nats"
+    if gap < 13:
+        sentence += f", or {math.exp(gap):,.1f} times"
+    if best["bytes"] < 0.9 * second["bytes"]:
+        sentence += ". It is also shorter, which alone lowers a total"
+    return sentence + "."
 
 
-def _printable(text: str, most: int) -> str:
-    """A line break or an escape code in a text must not reach the terminal as one."""
-    shown = "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text[:most])
-    return shown + "…" * (len(text) > most)
-
-
-def _nats(value: float) -> str:
-    return f"{value:,.2f}"
+def _shortened(text: str, most: int) -> str:
+    """The start of a text. A line break or an escape code in it must not reach the terminal as one."""
+    if len(text) > most:
+        text = text[:most] + "…"
+    return "".join(c if c.isprintable() else ascii(c).strip("'") for c in text)

@@ -1,61 +1,50 @@
 """The time of a cached decoding step, relative to that of the same weights without positions."""
 
 from collections.abc import Callable
+from typing import Any
 
-import torch
-from matplotlib.figure import Figure
+from torch import Tensor
 
-from minigpt.measure.probes.context import Findings, ProbeContext
+from minigpt.measure.probes.context import Context, Findings
+from minigpt.measure.probes.explanation import Column, Explanation, Plot
 from minigpt.model.cache import Cache
-from minigpt.model.transformer import Transformer
 from minigpt.positions.scheme import Scheme
-from minigpt.support.figures import doubling_axis, legend, new_figure, plot_lines
 from minigpt.support.tables import pivot, table
 from minigpt.support.timing import interleaved
 
-STEPS = 16
+STEPS = 16  # that are timed together
 
 
-def measure(context: ProbeContext) -> Findings:
-    bare, rows = context.model.with_modules(scheme=Scheme(context.model.settings.layout)), []
-    for model, length, keys in context.cells():
-        ids = torch.from_numpy(context.windows(length, 1).tokens[:, :-1]).to(model.tokens.device)
-        steps = min(STEPS, length // 2)
-        contestants = {"own": _last_steps(model, ids, steps), "bare": _last_steps(bare, ids, steps)}
-        seconds = interleaved(contestants, context.samples)
-        rows.append(
-            keys | {"slowdown": seconds["own"] / seconds["bare"], "tokens_per_s": steps / seconds["own"]}
-        )
-    return {"rows": rows, "device": str(context.model.tokens.device), "notes": context.left_out()}
+def measure(context: Context) -> Findings:
+    """Time the last steps of a window in each cell, in turns with a model that has no positions."""
+    bare = context.model.with_modules(scheme=Scheme(context.model.settings.layout))
+    rows = []
+    for cell in context.cells():
+        ids = cell.tensor(cell.windows(1)[0][:, :-1])
+        steps = min(STEPS, cell.length // 2)
+        decoders = {"own": _decoder(cell.model, ids, steps), "bare": _decoder(bare, ids, steps)}
+        own_seconds, bare_seconds = interleaved(decoders, context.samples).values()
+        rows.append(cell.keys | {"slowdown": own_seconds / bare_seconds, "tokens_per_s": steps / own_seconds})
+    return {"rows": rows, "device": str(bare.device)}
 
 
-def _last_steps(model: Transformer, ids: torch.Tensor, steps: int) -> Callable[[], object]:
-    cache, read = Cache(ids.shape[1]), ids.shape[1] - steps
-    model.hidden(ids[:, :read], cache)
+def _decoder(model: Any, ids: Tensor, steps: int) -> Callable[[], object]:
+    """Fill a cache with all but the last tokens, and return a function that feeds it those one by one."""
+    cache = Cache(ids.shape[1])
+    model.hidden(ids[:, :-steps], cache)
 
     def decode() -> None:
-        cache.rewind(read)
-        for at in range(read, ids.shape[1]):
-            int(model(ids[:, at : at + 1], cache).argmax())  # waits for a GPU
+        cache.rewind(ids.shape[1] - steps)
+        for token in ids[:, -steps:].split(1, dim=1):
+            int(model(token, cache).argmax())  # waits for a GPU
 
     return decode
 
 
-def meaning(findings: Findings) -> str:
-    row = max(findings["rows"], key=lambda row: row["slowdown"])
-    return (
-        f"With positions, a step takes at most {row['slowdown']:.2f} times as long. At 1 they cost nothing."
-    )
-
-
-def describe(findings: Findings) -> str:
-    return table(*pivot(findings["rows"], "slowdown", ".2f", "length"))
-
-
-def draw(findings: Findings) -> Figure:
-    figure, [axes] = new_figure()
-    plot_lines(axes, findings["rows"], "length", "slowdown")
-    legend(axes, axes)
-    doubling_axis(axes, "tokens in the cache")
-    axes.set(ylabel="time relative to that without positions", ylim=(0, 1.2 * axes.get_ylim()[1]))
-    return figure
+def explain(findings: Findings) -> Explanation:
+    rows = findings["rows"]
+    worst = max(row["slowdown"] for row in rows)
+    meaning = f"With positions, a step takes at most {worst:.2f} times as long. At 1 they cost nothing."
+    slowdown = Column("slowdown", "time relative to that without positions")
+    plot = Plot(rows, Column("length", "tokens in the cache", "g"), slowdown, look={"ylim": (0, 1.2 * worst)})
+    return Explanation(meaning, [table(*pivot(rows, "slowdown", ".2f", "length"))], [plot])

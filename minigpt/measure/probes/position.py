@@ -2,92 +2,91 @@
 
 import numpy as np
 import torch
-from matplotlib.figure import Figure
 from torch import Tensor
 
-from minigpt.measure.probes.context import Findings, NotApplicable, ProbeContext, batches, with_interval
+from minigpt.measure.driver import NOT_FINITE
+from minigpt.measure.probes.context import Context, Findings, NotApplicable, with_interval
+from minigpt.measure.probes.explanation import Column, Explanation, Plot, row_table
 from minigpt.measure.statistics import Totals, behind_best
 from minigpt.model.layers import layer_states
-from minigpt.support.figures import legend, new_figure, plot_lines
-from minigpt.support.tables import listing, shown, table
+from minigpt.support.tables import listing
 
-BINS = 16
+BINS = 16  # the classifier names one of this many ranges of positions
 PLACES = 256  # the most positions that are read in a window
 RIDGE = 1e-3
 
 
-def measure(context: ProbeContext) -> Findings:
+def measure(context: Context) -> Findings:
+    """Fit a classifier to each layer's states in every other document, and score it on the rest."""
     context.require_text()
     model, length = context.model, context.inside
-    tokens, documents = context.windows(length, 4 * context.samples)
-    fitted = np.isin(documents, np.unique(documents)[::2])
-    if fitted.all():
+    tokens, documents = context.windows(4 * context.samples)
+    is_fitted = torch.tensor(np.isin(documents, np.unique(documents)[::2]))
+    if is_fitted.all():
         raise NotApplicable("it is fitted and scored on different documents, and only one is long enough")
+    scored_documents = documents[~is_fitted.numpy()]
 
     places = torch.linspace(0, length - 1, min(length, PLACES)).long()
     bins = places * min(BINS, length) // length
-    middles = torch.stack([places[bins == number].double().mean() for number in bins.unique()])
+    middles = bins.bincount(places.double()) / bins.bincount()
     by_batch = [
-        [x[:, places].cpu() for x in layer_states(model, ids)] for ids in batches(tokens[:, :-1], model)
+        [x[:, places].cpu() for x in layer_states(model, ids)] for ids in context.batches(tokens[:, :-1])
     ]
-    rows, totals, chosen = [], [], torch.from_numpy(fitted)
-    for layer, states in enumerate(map(torch.cat, zip(*by_batch, strict=True))):
-        scores = linear_classifier(states[chosen].double(), bins, states[~chosen].double())
+    rows, totals = [], []
+    for layer, batches in enumerate(zip(*by_batch, strict=True)):
+        states = torch.cat(batches).double()  # on the CPU, since Apple's GPUs have no float64
+        if not states.isfinite().all():  # the guesses would still be numbers
+            raise NotApplicable(NOT_FINITE)
+        scores = linear_classifier(states[is_fitted], bins, states[~is_fitted])
         # The median of its belief is the guess with the least absolute error.
         guesses = middles[(scores.softmax(dim=-1).cumsum(dim=-1) < 0.5).sum(dim=-1)]
         errors = (guesses - places).abs().mean(dim=1).numpy()
         accuracy = float((scores.argmax(dim=-1) == bins).double().mean())
         row = {"label": model.settings.pos, "layer": layer, "accuracy": accuracy}
-        rows.append(row | with_interval("error", errors, documents[~fitted]))
-        totals.append(Totals(np.bincount(documents[~fitted], errors), np.bincount(documents[~fitted])))
-    rows = [row | {"behind_best": behind} for row, behind in zip(rows, behind_best(totals), strict=True)]
-    return {"rows": rows, "bins": len(middles), "blind_error": length / 4, "notes": []}
+        rows.append(row | with_interval("error", errors, scored_documents))
+        totals.append(Totals(np.bincount(scored_documents, errors), np.bincount(scored_documents)))
+    for row, is_behind in zip(rows, behind_best(totals), strict=True):
+        row["behind_best"] = is_behind
+    return {"rows": rows, "bins": len(middles), "blind_error": length / 4}
 
 
 def linear_classifier(fitted: Tensor, classes: Tensor, scored: Tensor) -> Tensor:
-    """Linear discriminant analysis, which has a closed form and so nothing to tune.
+    """Class scores from linear discriminant analysis, which has a closed form and so nothing to tune.
 
-    `fitted` and `scored` are [windows, places, dim], and `classes` is [places]. Returns class scores.
+    `fitted` and `scored` are [windows, places, dim], and `classes` is [places].
     """
     centre, size = fitted.mean(dim=(0, 1)), fitted.std(dim=(0, 1)) + 1e-12
     fitted, scored = (fitted - centre) / size, (scored - centre) / size
     means = torch.stack([fitted[:, classes == number].mean(dim=(0, 1)) for number in classes.unique()])
     residuals = (fitted - means[classes]).flatten(0, 1)
-    covariance = residuals.T @ residuals / len(residuals) + RIDGE * torch.eye(residuals.shape[1])
+    covariance = residuals.T @ residuals / len(residuals) + RIDGE * torch.eye(len(centre))
     weights = torch.linalg.solve(covariance, means.T)
     return scored @ weights - (means @ weights).diagonal() / 2
 
 
-def meaning(findings: Findings) -> str:
-    best = min(findings["rows"], key=lambda row: row["error"])
-    if best["error"] > 0.95 * findings["blind_error"]:
-        return "No layer shows a token's position: the probe does no better than a blind guess."
-    tied = [str(row["layer"]) for row in findings["rows"] if not row["behind_best"]]
+def explain(findings: Findings) -> Explanation:
+    rows, blind = findings["rows"], findings["blind_error"]
+    best = min(rows, key=lambda row: row["error"])
+    tied = [str(row["layer"]) for row in rows if not row["behind_best"]]
     if best["behind_best"] is None:
         where = "One document gives no interval, so no layer is shown to be best"
     elif len(tied) > 1:
         where = f"Layers {listing(tied)} tie, within the noise"
     else:
         where = f"It is easiest to read after layer {best['layer']}"
-    return (
+    meaning = (
         f"Position can be read to within {best['error']:.0f} tokens. {where}. "
-        f"An error near {findings['blind_error']:.0f} means that a layer does not show it."
+        f"An error near {blind:.0f} means that a layer does not show it."
     )
+    if best["error"] > 0.95 * blind:
+        meaning = "No layer shows a token's position: the probe does no better than a blind guess."
 
-
-def describe(findings: Findings) -> str:
-    rows = [
-        [str(r["layer"]), shown(r, "error", ".1f"), shown(r, "accuracy", ".1%")] for r in findings["rows"]
-    ]
-    blind = ["a blind guess", f"{findings['blind_error']:.1f}", f"{1 / findings['bins']:.1%}"]
-    return table(["after layer", "mean error (tokens)", f"right bin of {findings['bins']}"], [*rows, blind])
-
-
-def draw(findings: Findings) -> Figure:
-    figure, [axes] = new_figure()
-    axes.axhline(findings["blind_error"], color="grey", linewidth=0.8, label="a blind guess")
-    plot_lines(axes, findings["rows"], "layer", "error")
-    legend(axes, axes)
-    axes.set(xlabel="after layer", ylabel="mean error of the position (tokens)", ylim=(0, None))
-    axes.locator_params(axis="x", integer=True)
-    return figure
+    layer = Column("layer", "after layer")
+    error = Column("error", "mean error (tokens)", ".1f")
+    accuracy = Column("accuracy", f"right bin of {findings['bins']}", ".1%")
+    guess = {"layer": "a blind guess", "error": blind, "accuracy": 1 / findings["bins"]}
+    table = row_table([*rows, guess], layer, error, accuracy)
+    look = {"xscale": "linear", "xticks": range(0, len(rows), 1 + len(rows) // 16), "ylim": (0, None)}
+    return Explanation(
+        meaning, [table], [Plot(rows, layer._replace(form="g"), error, chance=blind, look=look)]
+    )

@@ -1,0 +1,87 @@
+"""The harm of switching off the rotation of RoPE's fast half of the pairs, or of its slow half."""
+
+from dataclasses import replace
+
+import numpy as np
+import torch
+
+from minigpt.measure.probes import pairs, recall
+from minigpt.measure.probes.context import Context, Findings, NotApplicable
+from minigpt.measure.probes.explanation import Column, Explanation, Plot, row_table
+from minigpt.measure.scoring import held_out_examples, score_answers, validate
+from minigpt.measure.statistics import COPIES
+from minigpt.positions.rope_scheme import Rope
+
+METRICS = (
+    Column("loss", "loss (nats per token)", ".3f"),
+    Column("local_order", "adjacent swaps noticed", ".1%"),
+    Column("local_margin", "their margin (nats)", ".2f"),
+    Column("far_recall", "far recall (nats per token)", ".2f"),
+    Column("accuracy", "answers right", ".1%"),
+)
+
+
+class PartlyStill(Rope):
+    """RoPE in which some pairs stand still. They keep their part in q·k, but not their sense of place."""
+
+    still: slice
+
+    def per_pair(self, frequencies: np.ndarray, device: torch.device) -> torch.Tensor:
+        turning = super().per_pair(frequencies, device)
+        turning[self.still] = 0
+        return turning
+
+
+def measure(context: Context) -> Findings:
+    """Measure the model as it is, with its fast pairs still, and with its slow pairs still."""
+    layout = context.model.settings.layout
+    if not context.model.settings.takes_scalings or layout.rope.dim < 4:
+        raise NotApplicable("it needs RoPE, with two pairs or more")
+    context.require_room()
+    half = layout.rope.dim // 4
+    scheme = PartlyStill(layout)
+    cell = replace(context, model=context.model.with_modules(scheme=scheme))
+    rows: list[Findings] = []
+    for name, still in {"none": slice(0), "fast": slice(half), "slow": slice(half, None)}.items():
+        scheme.still = still
+        rows.append({"off": name} | _metrics(cell))
+    if rows[0].get("far_recall", np.inf) < COPIES:
+        context.notes.append("the intact model does not copy from so far back, so far recall shows nothing")
+    return {"rows": rows}
+
+
+def _metrics(cell: Context) -> Findings:
+    """A task's accuracy, or else the loss, the `pairs` probe on neighbours and `recall` at its furthest."""
+    data = cell.data
+    if data.task:
+        answers = score_answers(cell.model, cell.tokenizer, held_out_examples(data.task, cell.length))
+        return _renamed(answers, "accuracy", "accuracy") | {"loss": answers["loss"]}
+    score = validate(cell.model, data.store, cell.tokenizer, cell.samples * cell.length, data.start)
+    metrics = {"loss": score.loss}
+    neighbours = pairs.swapped_pairs(cell, distance=1)
+    if neighbours:
+        preference = pairs.preference(cell, neighbours)
+        metrics |= _renamed(preference, "accuracy", "local_order") | {"local_margin": preference["margin"]}
+    trials = recall.trials(cell)
+    if trials:
+        metrics |= _renamed(trials[-1].row(), "gain", "far_recall")
+    return metrics
+
+
+def _renamed(row: Findings, old: str, new: str) -> Findings:
+    """One metric of the row, with its interval, under a new name."""
+    return {new + end: row[old + end] for end in ("", "_low", "_high")}
+
+
+def explain(findings: Findings) -> Explanation:
+    rows = findings["rows"]
+    intact, fast, slow = (row["loss"] for row in rows)
+    meaning = (
+        f"Stopping the fast pairs changes the loss by {fast - intact:+.2f} nats per token, and the slow "
+        f"pairs by {slow - intact:+.2f}. The larger the rise, the more the model relies on that rotation."
+    )
+    off = Column("off", "pairs switched off")
+    metrics = [metric for metric in METRICS if metric.key in rows[0]]
+    return Explanation(
+        meaning, [row_table(rows, off, *metrics)], [Plot(rows, off, metric) for metric in metrics]
+    )

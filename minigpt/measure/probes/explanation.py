@@ -1,0 +1,81 @@
+"""How a probe describes its tables and plots, and the text and the figure that follow from that."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+
+from minigpt.support import figures
+from minigpt.support.tables import Row, grouped, shown, table
+
+
+class Column(NamedTuple):
+    """A key of a probe's rows, as a column of a table or an axis of a plot."""
+
+    key: str
+    title: str = ""
+    form: str = ""  # the format of its numbers. Without one, it holds names
+
+    def cell(self, row: Row) -> str:
+        if self.form:
+            return shown(row, self.key, self.form)
+        return str(row[self.key])
+
+
+def row_table(rows: list[Row], *columns: Column) -> str:
+    """A table with a line for each row."""
+    cells = [[column.cell(row) for column in columns] for row in rows]
+    return table([column.title for column in columns], cells)
+
+
+class Plot(NamedTuple):
+    """y against x, with a line for each label. If x holds names, each row is a bar."""
+
+    rows: list[Row]
+    x: Column
+    y: Column
+    chance: float | None = None  # the y of a blind guess
+    training_length: int | None = None  # to be marked on x
+    look: Row = {}  # noqa: RUF012  Keywords of `Axes.set`, which are only read
+
+    def draw(self, axes: Axes) -> None:
+        rows, x, y, chance, training_length, look = self
+        if x.form:
+            figures.plot_lines(axes, rows, x.key, y.key)
+            figures.doubling_axis(axes, x.title)
+        else:
+            heights = [row[y.key] for row in rows]
+            bars = axes.bar([row[x.key] for row in rows], heights, color=figures.COLOURS)
+            axes.bar_label(bars, [format(height, y.form) for height in heights])
+            axes.margins(y=0.2)
+            axes.set_ylim(top=1.1 * max(0.5, *heights))  # so that noise around 0 stays small
+        if chance:
+            axes.axhline(chance, color="grey", linewidth=0.8, label="a blind guess")
+        if training_length:
+            axes.axvline(training_length, color="grey", linewidth=0.8, label="training length")
+        axes.set(xlabel=x.title, ylabel=y.title, **look)
+        figures.legend(axes, axes)
+
+
+class Explanation(NamedTuple):
+    """What a probe says about its findings."""
+
+    meaning: str  # a sentence or two on what the numbers show
+    tables: Sequence[str] = ()
+    plots: Sequence[Plot] = ()  # side by side
+    heat_map: Plot | None = None  # in their place, one for each label: y as a colour, by x and the length
+
+    def figure(self) -> Figure:
+        """The plots. Where they would show only noise a probe gives none, and the figure says why."""
+        if self.heat_map:
+            rows, x, y, *_ = self.heat_map
+            return figures.heat_maps(grouped(rows), y.key, y.title, x.key)
+        if not self.plots:
+            figure = Figure(figsize=(7, 1.6))
+            figure.text(0.5, 0.4, self.meaning, ha="center", va="center", wrap=True)
+            return figure
+        figure, panels = figures.new_figure(len(self.plots), width=3 + 4 / len(self.plots))
+        for plot, axes in zip(self.plots, panels, strict=True):
+            plot.draw(axes)
+        return figure
