@@ -131,10 +131,7 @@ class Measurement(Subject):
         with precision(self.model.device, self.options.precision == "bf16"):
             if self.options.dry_run:
                 return form(model=self.model.source, data=self.data.name, **work.estimate())
-            if work.is_quick:
-                outcomes = work.run()
-            else:
-                outcomes = work.run_resumably(self._unfinished_folder([list(parts), request]))
+            outcomes = work.run(lambda: self._unfinished_folder([list(parts), request]))
         results = form(self._provenance() | finite(assemble(outcomes)))
         if self.home and not self.options.out:
             out = self.home / f"{form.kind}s" / self._folder_name(results, request)
@@ -184,7 +181,7 @@ class Measurement(Subject):
         """A name that follows from the request, so that one measurement never replaces a different one."""
         facts = [results[key] for key in ("step", "data_hash", "code_hash", "training_length")]
         cells = [series.keys(self.settings, length) for series in self.series for length in self.lengths]
-        hashed = [facts, cells, request]
+        hashed: list[object] = [facts, cells, request]
         if results["precision"] == "bf16":
             hashed.append("bf16")
         if results["start_token"]:
