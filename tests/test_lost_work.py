@@ -55,22 +55,36 @@ def fill_the_disk(monkeypatch):
 def test_a_full_disk_keeps_old_files_and_shows_the_results(
     words, printed, rope_run, tmp_path, fill_the_disk, capsys
 ):
-    command = [*(str(rope_run) if word == "RUN" else word for word in words.split()), "--out", str(tmp_path)]
+    # The copy leaves out what other tests have measured, all of which a report would draw.
+    run = shutil.copytree(rope_run, tmp_path / "run", ignore=shutil.ignore_patterns("evaluations", "probes"))
+    out = tmp_path / "out"
+    command = [*(str(run) if word == "RUN" else word for word in words.split()), "--out", str(out)]
     assert main(command) == 0
-    before, _ = contents(tmp_path), capsys.readouterr()
+    before = contents(out)
+    capsys.readouterr()
     fill_the_disk()
     assert main([word.replace("1x", "2x") for word in command]) == 2
     said = capsys.readouterr()
     assert printed in said.out and "No space left" in said.err
-    assert contents(tmp_path) == before
+    assert contents(out) == before
 
 
 def test_results_that_cannot_be_saved_go_with_the_error(rope_run, tmp_path, fill_the_disk):
-    expected = minigpt.evaluate(rope_run, lengths="1x", out=tmp_path / "roomy")["rows"]
+    expected = minigpt.evaluate(minigpt.load(rope_run), lengths="1x")["rows"]
     fill_the_disk()
     with pytest.raises(minigpt.UserError, match="could not be saved") as raised:
         minigpt.evaluate(rope_run, lengths="1x", out=tmp_path / "full")
     assert raised.value.result["rows"] == expected
+
+
+def test_a_comparison_goes_on_when_a_models_own_folder_cannot_be_written(
+    rope_run, learned_run, fill_the_disk
+):
+    fill_the_disk()
+    with pytest.raises(minigpt.UserError, match="could not be saved") as raised:
+        minigpt.evaluate(rope_run, learned_run, lengths=9)
+    assert [row["model"] for row in raised.value.result["rows"]] == ["rope", "learned"]
+    assert "Perplexity" in raised.value.result.summary()
 
 
 def test_a_run_that_is_measured_while_it_trains_names_the_step_of_its_weights(tiny, tmp_path, monkeypatch):

@@ -48,7 +48,7 @@ class Series(NamedTuple):
 
 
 def label(scaling: str, factor: float | None, pos: str = "rope") -> str:
-    """For people to read. Nothing is looked up by it."""
+    """The name of a series in tables and plots. It is for people to read, and nothing is looked up by it."""
     if scaling in ("none", AUTO) and not takes_scalings(pos):
         return pos
     name = "unscaled" if scaling == "none" else scaling

@@ -23,7 +23,7 @@ class Window(NamedTuple):
 
 @dataclass(frozen=True)
 class Windows:
-    """Each is made when it is asked for, since a short stride gives millions."""
+    """A sequence of windows. Each is made when it is asked for, since a short stride gives millions."""
 
     make: Callable[[int, int], Window]  # from a document, and the window's number within it
     starts: list[int]  # the number of windows before each document, and then in all
@@ -33,7 +33,7 @@ class Windows:
         return self.starts[-1]
 
     def __getitem__(self, index: int) -> Window:
-        document = bisect.bisect(self.starts, index := range(len(self))[index]) - 1
+        document = bisect.bisect(self.starts, index) - 1
         return self.make(document, index - self.starts[document])
 
     def __iter__(self) -> Iterator[Window]:
@@ -41,12 +41,14 @@ class Windows:
 
 
 def same_targets(store: TokenStore, length: int, longest: int, span: int) -> Windows:
-    """Spans with room before them for the longest window. Only their context depends on `length`."""
+    """Windows that score spans with `longest` tokens of room. Only their context depends on `length`."""
     firsts, sizes = _documents(store)
-    starts = [0, *itertools.accumulate(len(range(longest, size + 1, span)) for size in sizes)]
-    return Windows(
-        lambda d, i: Window(d, firsts[d] + longest + i * span, length, span), starts, starts[-1] * span
-    )
+
+    def window(document: int, number: int) -> Window:
+        return Window(document, firsts[document] + longest + number * span, length, span)
+
+    counts = [len(range(longest, size + 1, span)) for size in sizes]
+    return Windows(window, [0, *itertools.accumulate(counts)], sum(counts) * span)
 
 
 def sliding(store: TokenStore, length: int, stride: int) -> Windows:
@@ -55,7 +57,8 @@ def sliding(store: TokenStore, length: int, stride: int) -> Windows:
 
     def window(document: int, number: int) -> Window:
         start = number * stride
-        done, end = start - stride + length if number else 0, min(start + length, sizes[document])
+        end = min(start + length, sizes[document])
+        done = start - stride + length if number else 0  # where the window before it ended
         return Window(document, firsts[document] + end, end - start, end - done)
 
     counts = (min(size, 1) + len(range(length, size, stride)) for size in sizes)
@@ -63,6 +66,7 @@ def sliding(store: TokenStore, length: int, stride: int) -> Windows:
 
 
 def chunks(store: TokenStore, length: int) -> Windows:
+    """Windows that do not overlap, and score every token."""
     return sliding(store, length, stride=length)
 
 
@@ -108,5 +112,5 @@ def far_targets(store: TokenStore, window: Window, near: int, far: int) -> np.nd
 
 
 def _documents(store: TokenStore) -> tuple[list[int], list[int]]:
-    """The place of each one's start token, which is never a target, and its number of other tokens."""
-    return store.offsets[:-1].tolist(), (store.offsets[1:] - store.offsets[:-1] - 1).tolist()
+    """The place of each document's start token, which is never a target, and its number of other tokens."""
+    return store.offsets[:-1].tolist(), (np.diff(store.offsets) - 1).tolist()

@@ -40,6 +40,10 @@ class Score:
     far_nats: float = 0.0  # the summed loss of the targets that far context can help
     far_targets: int = 0
 
+    def __post_init__(self) -> None:
+        for name in ("nats", "targets", "bytes", "by_position"):  # which are lists when read from JSON
+            setattr(self, name, np.asarray(getattr(self, name)))
+
     @property
     def tokens(self) -> int:
         return int(self.targets.sum())

@@ -11,11 +11,6 @@ from minigpt.measure.statistics import Totals, behind_best
 ASKED = {"lengths": ["1x", "8x"], "max_tokens": 512}
 
 
-@pytest.fixture(scope="module")
-def model(rope_run):
-    return minigpt.load(rope_run)
-
-
 def opening(results):
     return results.summary().splitlines()[0]
 
@@ -57,7 +52,9 @@ def test_models_are_paired_by_document_too(model, learned_run):
 
 
 def test_saved_results_have_a_winner_only_if_their_intervals_part(model, learned_run):
-    good, poor = (minigpt.evaluate(m, lengths="1x", scalings="none") for m in (model, learned_run))
+    good, poor = (
+        minigpt.evaluate(m, lengths="1x", scalings="none") for m in (model, minigpt.load(learned_run))
+    )
     for pair, verdict in (([poor, good], "b has the best"), ([good, good], "a and b tie")):
         assert verdict in comparison.conclusion(pair, comparison.side_by_side(pair, ["a", "b"]))
 
@@ -70,9 +67,9 @@ def test_a_saved_models_own_rows_are_told_apart_by_their_paired_ratios(model):
 
 
 def test_scalings_or_models_that_answer_a_task_alike_tie(tmp_path):
-    run = minigpt.train(data="task:copy", steps=2, out=tmp_path / "run")
-    assert " tie in accuracy" in opening(minigpt.evaluate(run, lengths="2x", scalings=["none", "yarn"]))
+    run = minigpt.train(data="task:copy", dim=16, heads=2, context=16, steps=2, out=tmp_path / "run")
     loaded = minigpt.load(run)
+    assert " tie in accuracy" in opening(minigpt.evaluate(loaded, lengths="2x", scalings=["none", "yarn"]))
     assert " tie in accuracy" in opening(minigpt.evaluate(loaded, loaded, lengths="1x"))
 
 
@@ -86,10 +83,10 @@ def test_a_gain_is_stated_against_window_even_if_that_was_not_asked_for(model):
 
 
 def test_any_scheme_meets_window_but_a_model_with_its_own_scaling_does_not(tiny, rope_run, tmp_path):
-    alibi = minigpt.train(**tiny, pos="alibi", out=tmp_path / "alibi")
+    alibi = minigpt.train(**tiny | {"steps": 1}, pos="alibi", out=tmp_path / "alibi")
     tuned = minigpt.train(
         init_from=rope_run, context=32, rope_scaling="linear", steps=1, out=tmp_path / "tuned"
     )
-    assert minigpt.evaluate(alibi, **ASKED)["rows"][-1]["versus_window"]
-    rows = minigpt.evaluate(tuned, scalings=["linear", "window"], **ASKED)["rows"]
+    assert minigpt.evaluate(minigpt.load(alibi), **ASKED)["rows"][-1]["versus_window"]
+    rows = minigpt.evaluate(minigpt.load(tuned), scalings=["linear", "window"], **ASKED)["rows"]
     assert {row["versus_window"] for row in rows} == {None}

@@ -17,7 +17,7 @@ def exported(rope_run, tmp_path_factory):
 
 @pytest.fixture
 def stating(exported, tmp_path, monkeypatch):
-    """A checkpoint whose config states this length."""
+    """The name of a checkpoint whose config states this length."""
     monkeypatch.chdir(tmp_path)
 
     def checkpoint(length, **more):
@@ -61,8 +61,8 @@ def test_a_model_that_transformers_runs_gets_the_scalings_that_it_has(exported, 
 
 
 @pytest.mark.parametrize(("given", "more"), [([16, 64], [1, 5, 8, 15]), ([12], [3]), ([64], [4, 16])])
-def test_a_shorter_length_leaves_the_other_columns_as_they_are(given, more, rope_run):
-    model, asked = minigpt.load(rope_run), {"scalings": ["none", "yarn"], "max_tokens": 100}
+def test_a_shorter_length_leaves_the_other_columns_as_they_are(given, more, model):
+    asked = {"scalings": ["none", "yarn"], "max_tokens": 100}
     before = minigpt.evaluate(model, lengths=given, **asked)["rows"]
     after = minigpt.evaluate(model, lengths=[*more, *given], **asked)["rows"]
     assert [row for row in after if row["length"] in given] == before
@@ -70,34 +70,34 @@ def test_a_shorter_length_leaves_the_other_columns_as_they_are(given, more, rope
 
 
 @torch.no_grad()
-def test_short_windows_share_out_the_same_targets(rope_run):
-    model, tokenizer = minigpt.load(rope_run)
+def test_short_windows_share_out_the_same_targets(model):
+    transformer, tokenizer = model
     text = "The dog bit the."  # one window of 1×, whose last 8 tokens are the targets
     short, _ = minigpt.evaluate(model, text=text, lengths=[6, 16], scalings="none")["rows"]
     ids, nats = torch.tensor([tokenizer.start_id, *tokenizer.encode(text)]), 0
     for end, scored in ((11, 3), (14, 3), (16, 2)):
-        logits = model(ids[None, end - 6 : end])[0, -scored:]
+        logits = transformer(ids[None, end - 6 : end])[0, -scored:]
         nats += F.cross_entropy(logits, ids[end + 1 - scored : end + 1], reduction="sum").item()
     assert short["loss"] == pytest.approx(nats / 8, abs=1e-5)
 
 
 def test_a_fine_tune_beside_its_parent_has_the_same_targets(rope_run, tmp_path):
     tuned = minigpt.train(init_from=rope_run, context=64, steps=1, out=tmp_path / "tuned")
-    results = minigpt.evaluate(rope_run, tuned, lengths=[16, 64], max_tokens=64, out=tmp_path / "both")
+    results = minigpt.evaluate(minigpt.load(rope_run), minigpt.load(tuned), lengths=[16, 64], max_tokens=64)
     assert [found["stride"] for found in results["models"]] == [8, 8]
 
 
 @pytest.mark.parametrize("own", [None, {"rope_type": "dynamic", "factor": 1.0}])
 def test_train_length_is_printed_and_reaches_the_scalings(own, stating, documents):
     asked = {"data": documents, "lengths": ["1x", "2x"], "scalings": ["yarn", "window"], "max_tokens": 32}
-    results = minigpt.evaluate(stating(16, rope_scaling=own), train_length=64, **asked)
+    results = minigpt.evaluate(minigpt.load(stating(16, rope_scaling=own)), train_length=64, **asked)
     assert "trained at 64 tokens" in results.summary()
     assert [row["factor"] for row in results["rows"][:2]] == [1, 2]
-    assert results["rows"] == minigpt.evaluate(stating(64, rope_scaling=own), **asked)["rows"]
+    assert results["rows"] == minigpt.evaluate(minigpt.load(stating(64, rope_scaling=own)), **asked)["rows"]
 
 
 def test_a_long_stated_length_gets_lengths_that_the_text_allows(stating, documents):
-    checkpoint = stating(32_768)
+    checkpoint = minigpt.load(stating(32_768))
     results = minigpt.evaluate(checkpoint, data=documents, max_tokens=256)
     assert (lengths(results), scalings(results)) == ([32, 64, 128, 256, 512], ["none"])
     assert all(row["ppl"] for row in results["rows"])
@@ -109,14 +109,14 @@ def test_a_long_stated_length_gets_lengths_that_the_text_allows(stating, documen
     assert "run at 512 tokens" in probed.summary()
 
 
-def test_one_long_document_does_not_set_the_lengths(rope_run):
-    results = minigpt.evaluate(minigpt.load(rope_run), text=["The dog bit", *["The cat"] * 9])
+def test_one_long_document_does_not_set_the_lengths(model):
+    results = minigpt.evaluate(model, text=["The dog bit", *["The cat"] * 9])
     assert lengths(results) == [1, 2, 4]
     assert {row["documents"] for row in results["rows"]} == {10}
 
 
 def test_a_run_with_short_validation_documents_is_measured(tiny, tmp_path):
-    run = minigpt.train(**tiny | {"context": 1024, "steps": 1}, out=tmp_path / "run")
+    run = minigpt.load(minigpt.train(**tiny | {"context": 1024, "steps": 1}, out=tmp_path / "run"))
     results = minigpt.evaluate(run, max_tokens=256)
     assert lengths(results)[-1] == 512 and all(row["ppl"] for row in results["rows"])
     assert minigpt.probe(run, probes="order", samples=1)["probes"]["order"]["applies"]

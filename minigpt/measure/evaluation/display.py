@@ -2,6 +2,7 @@
 
 import csv
 import io
+from itertools import islice
 from typing import Any
 
 from minigpt.measure.cost import describe_plan
@@ -61,7 +62,7 @@ class Evaluation(Results):
         return {**super().files(), "results.csv": text.getvalue(), **plots.draw_all(self)}
 
     def _images(self) -> list[bytes | str]:
-        return [*plots.draw_all(self).values()][:1]
+        return list(islice(plots.draw_all(self).values(), 1))
 
 
 def _main_table(models: Evaluations, rows: list[Row]) -> str:

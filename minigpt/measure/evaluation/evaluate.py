@@ -20,14 +20,10 @@ from minigpt.support.lock import FORMAT_VERSION
 @takes(EvaluateOptions)
 def evaluate(model: Model | Sequence[Model], *others: Model, options: EvaluateOptions) -> Evaluation:
     """Measure one model or several, write the results and their plots to a folder, and return the results."""
-    models: list[Any]
-    match model:
-        case (_, Tokenizer()):  # one model, as minigpt.load returns it
-            models = [model, *others]
-        case [*several]:
-            models = [*several, *others]
-        case _:
-            models = [model, *others]
+    models: list[Any] = [model, *others]
+    # A pair with a tokenizer is one model, as minigpt.load returns it.
+    if isinstance(model, list | tuple) and not any(isinstance(item, Tokenizer) for item in model):
+        models = [*model, *others]
     if not models:
         raise UserError("there is no model to evaluate. Give a run folder, or hf: and a hub id.")
     out = checked_out(options.out, "evaluation", FILES)
@@ -45,14 +41,15 @@ def _grid(measurement: Measurement, options: EvaluateOptions, shortest_1x: int |
 def _compare(models: list[Model], options: EvaluateOptions, out: Path | None) -> Evaluation:
     """Evaluate each model, and put all their rows in one table."""
     still_open, shortest_1x = _check_all(models, options)
-    evaluations, totals, failure = [], [], None
+    evaluations, totals = [], []
+    failure = None
     for number, model in enumerate(models):
         grid = _grid(still_open.get(number) or Measurement(model, options, models), options, shortest_1x)
         try:
             evaluations.append(grid.evaluate(out=None))
         except Incomplete as error:  # one folder that cannot be written must not cost the others' results
             evaluations.append(error.result)
-            failure = error
+            failure = str(error)
         totals += grid.totals
         del grid  # so that a large model has left the memory before the next one comes
 
@@ -75,7 +72,7 @@ def _compare(models: list[Model], options: EvaluateOptions, out: Path | None) ->
         out = Path("runs", "comparisons", digest(folders)[:6])
     results.save(out)
     if failure:
-        raise Incomplete(str(failure), results)
+        raise Incomplete(failure, results)
     return results
 
 

@@ -52,11 +52,11 @@ class Grid(ABC):
 
     @abstractmethod
     def score(self, model: LanguageModel, length: int) -> dict[str, Any]:
-        """The outcome of one cell. The model is under the cell's scaling."""
+        """The outcome of a cell, under whose scaling the model is. It is empty if it is not finite."""
 
     @abstractmethod
-    def results(self, outcomes: dict[Cell, Any]) -> dict[str, Any]:
-        """The rows, series and notes that follow from the outcome of each cell."""
+    def row(self, series: Series, length: int) -> Row:
+        """The metrics of a cell that was measured, its `note`, and its `totals`."""
 
     def evaluate(self, out: Path | None) -> Evaluation:
         """Measure the cells and save the results.
@@ -64,19 +64,20 @@ class Grid(ABC):
         Many cells are one computation, such as all those with a factor of 1, or `dynamic` and `ntk` at one
         length. These share a part of the work, which is named after the first of them.
         """
-        parts, part_of_cell = {}, {}
-        names: dict[object, str] = {}
+        parts: dict[str, Part] = {}
+        part_of_cell: dict[Cell, str] = {}
+        part_of_computation: dict[object, str] = {}
         for cell in dict.fromkeys(self.cells):
             model = self.measurement.model.scaled(cell.scaling, cell.factor)
             passes = self.passes[cell.length]
-            computation = cell.length, *(_fingerprint(model, n) for n in sorted({p.length for p in passes}))
-            if computation not in names:
-                names[computation] = self._name(cell)
-                parts[self._name(cell)] = Part(partial(self.score, model, cell.length), passes)
-            part_of_cell[cell] = names[computation]
+            sizes = sorted({p.length for p in passes})  # windows at the end of a document may be shorter
+            computation = cell.length, *(_fingerprint(model, size) for size in sizes)
+            name = part_of_cell[cell] = part_of_computation.setdefault(computation, self._name(cell))
+            parts.setdefault(name, Part(partial(self.score, model, cell.length), passes))
 
         def assemble(outcomes: dict[str, Any]) -> dict[str, Any]:
-            return self.sampling | self.results({cell: outcomes[name] for cell, name in part_of_cell.items()})
+            self.outcomes = {cell: outcomes[name] for cell, name in part_of_cell.items() if outcomes[name]}
+            return self.sampling | self.results()
 
         request = [self.sampling["stride"], self.sampling["max_tokens"]]
         if self.options.stride:  # short windows keep a given stride, and not the default one
@@ -89,19 +90,24 @@ class Grid(ABC):
             name += f" ×{cell.factor:.12g}"
         return f"{name} at {cell.length:,}"
 
-    def rows(self, measured: Callable[[Series, int], Row | None]) -> list[Row]:
-        """Every row. `measured` gives a cell's metrics, note and `totals`, or None if they are not finite."""
+    def results(self) -> dict[str, Any]:
+        """The rows, series and notes that follow from the cells' outcomes."""
         rows = []
-        for series, length in itertools.product(self.measurement.series, self.obstacles):
-            row = series.keys(self.settings, length) | dict.fromkeys(self.metrics)
-            if self.obstacles[length]:
-                row["note"] = self.obstacles[length]
+        all_series = self.measurement.series
+        for series, length in itertools.product(all_series, self.obstacles):
+            row: Row = series.keys(self.settings, length) | dict.fromkeys(self.metrics)
+            if length in self.lengths and series.cell(self.settings, length) in self.outcomes:
+                row |= self.row(series, length)
             else:
-                row |= measured(series, length) or {"note": NOT_FINITE}
+                row["note"] = self.obstacles[length] or NOT_FINITE
             self.totals.append(row.pop("totals", {}))
             rows.append(row)
         mark_best(rows, self.totals, self.main_metric, "length")
-        return rows
+        return {
+            "rows": rows,
+            "series": [{"scaling": name, "fixed_factor": factor} for name, factor in all_series],
+            "notes": self.measurement.notes,
+        }
 
 
 class TaskGrid(Grid):
@@ -128,20 +134,16 @@ class TaskGrid(Grid):
         self.passes = {n: [Passes(len(tokens), n)] for n, (tokens, _) in self.examples.items()}
 
     def score(self, model: LanguageModel, length: int) -> dict[str, Any]:
-        return score_answers(
-            model, self.measurement.tokenizer, self.examples[length], self.options.batch_size
-        )
+        examples = self.examples[length]
+        metrics = score_answers(model, self.measurement.tokenizer, examples, self.options.batch_size)
+        if not math.isfinite(metrics["loss"]):
+            return {}
+        return metrics
 
-    def results(self, outcomes: dict[Cell, Any]) -> dict[str, Any]:
-        def measured(series: Series, length: int) -> Row | None:
-            row = dict(outcomes[series.cell(self.settings, length)], note="")
-            if not math.isfinite(row["loss"]):
-                return None
-            row["totals"] = {"accuracy": Totals(*np.array(row.pop("mistakes")))}
-            return row
-
-        series = [{"scaling": name, "fixed_factor": factor} for name, factor in self.measurement.series]
-        return {"rows": self.rows(measured), "series": series, "notes": self.measurement.notes}
+    def row(self, series: Series, length: int) -> Row:
+        row = self.outcomes[series.cell(self.settings, length)] | {"note": ""}
+        row["totals"] = {"accuracy": Totals(*np.array(row.pop("mistakes")))}
+        return row
 
 
 @torch.inference_mode()

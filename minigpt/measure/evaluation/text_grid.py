@@ -123,31 +123,29 @@ class TextGrid(Grid):
             ),
             start=self.data.start,
         )
+        if not math.isfinite(total.loss):
+            return {}
         return vars(total)
 
-    def results(self, outcomes: dict[Cell, Any]) -> dict[str, Any]:
-        self.scores: dict[Cell | None, Score] = {}  # the finite ones
-        for cell, outcome in outcomes.items():
-            fields: dict[str, Any] = {name: np.array(value) for name, value in outcome.items()}
-            if np.isfinite(fields["nats"]).all():
-                self.scores[cell] = Score(**fields)
+    def results(self) -> dict[str, Any]:
+        self.scores: dict[Cell | None, Score] = {cell: Score(**sums) for cell, sums in self.outcomes.items()}
         baseline = self.scores.get(self.baseline)
-        rows = self.rows(self._row)
-        return {
-            "baseline_ppl": baseline and baseline.ppl,
-            "rows": rows,
-            "series": [self._summary(series, rows) for series in self.measurement.series],
-            "notes": self._notes(),
-        }
+        results: dict[str, Any] = {"baseline_ppl": baseline and baseline.ppl} | super().results()
+        for series, summary in zip(self.measurement.series, results["series"], strict=True):
+            ratios = {
+                row["length"]: row["ratio"] for row in results["rows"] if summary.items() <= row.items()
+            }
+            summary["usable_length"] = usable_length(ratios, self.trained)
+            summary["loss_by_position"] = self._by_position(series)
+        results["notes"] += self._notes()
+        return results
 
     def _score_of(self, series: Series, length: int, scaled_for: int | None = None) -> Score | None:
         return self.scores.get(series.cell(self.settings, length, scaled_for))
 
-    def _row(self, series: Series, length: int) -> Row | None:
-        own = self._score_of(series, length)
-        if not own:
-            return None
-        far = int(own.far_targets)
+    def row(self, series: Series, length: int) -> Row:
+        own = self.scores[series.cell(self.settings, length)]
+        far = own.far_targets
         row: Row = {
             "loss": own.loss,
             "ppl": own.ppl,
@@ -161,7 +159,7 @@ class TextGrid(Grid):
         row["ppl_low"], row["ppl_high"] = own.interval()
         _, row["bpb_low"], row["bpb_high"] = mean_interval(own.nats / math.log(2), own.bytes)
         if far:
-            row["far_loss"] = float(own.far_nats / far)
+            row["far_loss"] = own.far_nats / far
         if far < own.tokens:
             row["rest_loss"] = float((own.nats.sum() - own.far_nats) / (own.tokens - far))
         if self.baseline:
@@ -192,24 +190,21 @@ class TextGrid(Grid):
             return f"{short:,} of {len(sizes):,} documents are too short for {length:,} tokens, and {fate}"
         return ""
 
-    def _summary(self, series: Series, rows: list[Row]) -> Row:
-        """What results say of a series as a whole."""
-        ratios = {
-            row["length"]: row["ratio"] for row in rows if (row["scaling"], row["fixed_factor"]) == series
-        }
+    def _by_position(self, series: Series) -> list[Row]:
+        """The mean loss in the longest windows, in bins that widen so that far ones are not mere noise."""
         longest = self._score_of(series, self.longest)
-        bins = []
-        if longest and np.isfinite(longest.by_position).all():
-            bins = _in_bins(longest.by_position, self.trained)
-        return {
-            "scaling": series.name,
-            "fixed_factor": series.fixed_factor,
-            "usable_length": usable_length(ratios, self.trained),
-            "loss_by_position": bins,
-        }
+        if not longest or not np.isfinite(longest.by_position).all():
+            return []
+        losses = longest.by_position
+        edges = {round(self.trained * 2 ** (quarter / 4)) for quarter in range(-16, 100)}
+        stops = sorted(edge for edge in edges if 0 < edge < len(losses))
+        return [
+            {"start": start, "stop": stop, "loss": float(losses[start:stop].mean())}
+            for start, stop in itertools.pairwise([0, *stops, len(losses)])
+        ]
 
     def _notes(self) -> list[str]:
-        notes = list(self.measurement.notes)
+        notes = []
         if not self.baseline:
             notes.append(f"there are no ratios to 1× and no usable length, since {self._why_no_baseline()}")
         fewest = min((total.tokens for total in self.scores.values()), default=FEW_TARGETS)
@@ -226,13 +221,3 @@ class TextGrid(Grid):
                 "a scaling reaches only layers that do not rotate here, so frequencies change nothing"
             )
         return notes
-
-
-def _in_bins(losses: np.ndarray, trained: int) -> list[Row]:
-    """The mean loss in bins that widen with the position, so that far ones are not mere noise."""
-    edges = {round(trained * 2 ** (quarter / 4)) for quarter in range(-16, 100)}
-    stops = sorted(edge for edge in edges if 0 < edge < len(losses))
-    return [
-        {"start": start, "stop": stop, "loss": float(losses[start:stop].mean())}
-        for start, stop in itertools.pairwise([0, *stops, len(losses)])
-    ]
