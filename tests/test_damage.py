@@ -42,8 +42,7 @@ FILES = [
     "out/defaults.json",
     *("out/runs/*/evaluations/*/receipt.json", "out/sweep.json", "out/results.json", "out/claims.json"),
     *("out/report.md", "cache/tokens/*/tokens.*", "cache/tokens/*/offsets", "cache/recipes/*/stores.json"),
-    *("cache/recipes/*/tokenizer.json", "cache/downloads/*/splits.json", "cache/downloads/*/train/text"),
-    *("cache/downloads/*/train/offsets", "cache/downloads/*/train/hash"),
+    *("cache/recipes/*/tokenizer.json", "cache/downloads/*/splits.json", "cache/downloads/*/train/0.part"),
 ]
 
 

@@ -1,28 +1,29 @@
-"""The cache: keys made from content, a safe place to build in, and memory-mapped tokens."""
+"""The cache: names made from content, work that is done only once, and tokens that are mapped from disk."""
 
 import hashlib
 import json
-import os
 import shutil
-import struct
-from collections.abc import Iterable, Iterator
+from array import array
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import IO
+from typing import IO, Any, TypeVar
 
 import numpy as np
 
-from minigpt.support.errors import UserError, note
-from minigpt.support.files import cache_folder, write_atomically
+from minigpt.support.errors import UserError, held_warnings, note, warn
+from minigpt.support.files import cache_folder, read_json, write_atomically, write_json
 
 # Raise this whenever the same input would give other tokens, so that older entries are passed over.
-CACHE_VERSION = 3
-OFFSET = struct.Struct("<q")
+CACHE_VERSION = 4
+
+Result = TypeVar("Result")
+Facts = dict[str, Any]
 
 
 def digest(*values: object) -> str:
-    """A short name for any values that JSON can hold."""
+    """Make a short name for any values that JSON can hold."""
     return hashlib.sha256(json.dumps(values, sort_keys=True).encode()).hexdigest()[:32]
 
 
@@ -31,34 +32,25 @@ def file_digest(path: Path) -> str:
         return hashlib.file_digest(file, "sha256").hexdigest()
 
 
-def sync(*files: IO[bytes]) -> None:
-    """Put files on the disk before they get their final names, or a power cut could leave them hollow."""
-    for file in files:
-        file.flush()
-        os.fsync(file.fileno())
-
-
 @contextmanager
 def workspace(key: str) -> Iterator[Path]:
-    """An empty folder in the cache, held by one process at a time and removed afterwards."""
+    """Lend a folder in the cache to one process at a time, and remove it afterwards."""
     from filelock import FileLock, Timeout
 
     folder = cache_folder() / "work" / key
+    lock = FileLock(f"{folder}.lock")
     try:
-        folder.parent.mkdir(parents=True, exist_ok=True)
-        lock = FileLock(folder.with_suffix(".lock"))
         try:
-            lock.acquire(timeout=2)
+            held = lock.acquire(timeout=2)
         except Timeout:
             note("Waiting for another run that is preparing the same data")
-            lock.acquire()
-        try:
-            shutil.rmtree(folder, ignore_errors=True)  # what a killed run left behind
-            folder.mkdir()
-            yield folder
-        finally:
-            shutil.rmtree(folder, ignore_errors=True)
-            lock.release()
+            held = lock.acquire()
+        with held:
+            folder.mkdir(exist_ok=True)  # a killed run may have left it
+            try:
+                yield folder
+            finally:
+                shutil.rmtree(folder, ignore_errors=True)
     except OSError as error:
         raise UserError(
             f"cannot write to the cache in {cache_folder()}: {error.strerror or error}. "
@@ -66,31 +58,100 @@ def workspace(key: str) -> Iterator[Path]:
         ) from error
 
 
+def build_once(
+    recipe: Callable[[], object],
+    build: Callable[[Path, Path], Facts],
+    load: Callable[[Path, Facts], Result],
+) -> Result:
+    """Load what a recipe gives, and build it first unless the cache has it undamaged.
+
+    `recipe()` lists all that the result depends on. `build(folder, work)` stores the result, and returns the
+    facts by which `load(folder, facts)` finds it again. `load` raises a UserError if it is damaged. Of two
+    runs that start together, one builds and the other waits. Both show the warnings of the build.
+    """
+    key = digest(CACHE_VERSION, recipe())
+    folder = cache_folder() / "recipes" / key
+
+    def recall() -> Result:
+        facts = read_json(folder / "stores.json")
+        result = load(folder, facts)
+        for message in facts["warnings"]:
+            warn(message)
+        return result
+
+    with suppress(UserError, KeyError):
+        return recall()
+    with workspace(key) as work:
+        with suppress(UserError, KeyError):  # another run may have built it while this one waited
+            return recall()
+        folder.mkdir(parents=True, exist_ok=True)
+        with held_warnings() as warnings:
+            facts = build(folder, work)
+        if digest(CACHE_VERSION, recipe()) != key:
+            raise UserError("the data changed while it was being read. Try again once it is complete.")
+        write_json(folder / "stores.json", facts | {"warnings": warnings})
+    return recall()
+
+
+def write_documents(pieces: Iterable[tuple[bytes, bool]], file: IO[bytes]) -> np.ndarray:
+    """Write each (bytes, whether they start a document). Return where each document starts, and the end."""
+    offsets = array("q")
+    size = 0
+    for content, starts_document in pieces:
+        if starts_document:
+            offsets.append(size)
+        size += file.write(content)
+    offsets.append(size)
+    return np.array(offsets, "<i8")
+
+
 @dataclass(frozen=True, eq=False)
 class TokenStore:
-    """Documents end to end. Each is the start token, then its text."""
+    """A store holds documents end to end. Each is the start token, and then the tokens of its text."""
 
     tokens: np.ndarray
-    offsets: np.ndarray
-    """Document i is tokens[offsets[i] : offsets[i + 1]]."""
+    offsets: np.ndarray  # document i is tokens[offsets[i] : offsets[i + 1]]
     fingerprint: str
+
+    @classmethod
+    def of(cls, documents: list[list[int]]) -> "TokenStore":
+        """Hold a few documents in memory."""
+        return cls(np.concatenate(documents), np.cumsum([0, *map(len, documents)]), digest(documents))
 
     @property
     def documents(self) -> int:
         return len(self.offsets) - 1
 
     def document(self, index: int) -> np.ndarray:
-        index = range(self.documents)[index]
-        return self.tokens[self.offsets[index] : self.offsets[index + 1]]
+        return self.tokens[self.offsets[:-1][index] : self.offsets[1:][index]]
+
+
+def write_store(pieces: Iterable[tuple[bytes, bool]], dtype: np.dtype, work: Path) -> str:
+    """Put each (packed ids, whether they start a document) in the cache, and return the fingerprint."""
+    tokens = work / f"tokens.{dtype.name}"
+    with tokens.open("wb") as file:
+        offsets = write_documents(pieces, file) // dtype.itemsize
+    (work / "offsets").write_bytes(offsets.data)
+    fingerprint = _fingerprint(tokens)
+    if not find_store(fingerprint):
+        # Each rename is atomic, and whoever else writes under this name writes the same bytes.
+        folder = cache_folder() / "tokens" / fingerprint
+        folder.mkdir(parents=True, exist_ok=True)
+        for name in (tokens.name, "offsets"):
+            (work / name).replace(folder / name)
+    return fingerprint
 
 
 def find_store(fingerprint: str, folder: Path | None = None) -> TokenStore | None:
-    """The store with this fingerprint, if the folder holds it undamaged. By default, that is the cache."""
-    folder = folder or _folder(fingerprint)
+    """Open the store with this fingerprint, if the folder, or else the cache, holds it undamaged."""
+    folder = folder or cache_folder() / "tokens" / fingerprint
     with suppress(OSError, ValueError):
-        [tokens_file] = folder.glob("tokens.*")
-        if _fingerprint(tokens_file, folder / "offsets") == fingerprint:
-            return _mapped(tokens_file, fingerprint)
+        [path] = folder.glob("tokens.*")
+        if _fingerprint(path) == fingerprint:
+            tokens = np.memmap(path, path.suffix[1:], mode="r")
+            offsets = np.memmap(folder / "offsets", "<i8", mode="r")
+            # These are plain arrays over the same maps, since slicing an np.memmap is several times slower.
+            return TokenStore(np.asarray(tokens), np.asarray(offsets), fingerprint)
     return None
 
 
@@ -102,38 +163,6 @@ def copy_store(store: TokenStore, folder: Path) -> None:
     write_atomically(folder / "offsets", store.offsets.data)
 
 
-def write_store(pieces: Iterable[tuple[bytes, bool]], typecode: str, scratch: Path) -> TokenStore:
-    """Store (packed ids, whether they start a document). `scratch` is a folder in the cache's workspace."""
-    dtype = np.dtype(typecode)
-    tokens_file, offsets_file = scratch / f"tokens.{dtype.name}", scratch / "offsets"
-    with tokens_file.open("wb") as tokens, offsets_file.open("wb") as offsets:
-        count = 0
-        for ids, starts_document in pieces:
-            if starts_document:
-                offsets.write(OFFSET.pack(count))
-            count += tokens.write(ids) // dtype.itemsize
-        offsets.write(OFFSET.pack(count))
-        sync(tokens, offsets)
-    fingerprint = _fingerprint(tokens_file, offsets_file)
-    if store := find_store(fingerprint):
-        return store
-    # Each rename is atomic, and whoever else writes under this name writes the same bytes.
-    _folder(fingerprint).mkdir(parents=True, exist_ok=True)
-    for file in (tokens_file, offsets_file):
-        file.replace(_folder(fingerprint) / file.name)
-    return _mapped(_folder(fingerprint) / tokens_file.name, fingerprint)
-
-
-def _fingerprint(tokens_file: Path, offsets_file: Path) -> str:
-    return digest(tokens_file.suffix[1:], file_digest(tokens_file), file_digest(offsets_file))
-
-
-def _mapped(tokens_file: Path, fingerprint: str) -> TokenStore:
-    tokens = np.memmap(tokens_file, dtype=tokens_file.suffix[1:], mode="r")
-    offsets = np.memmap(tokens_file.with_name("offsets"), dtype=OFFSET.format, mode="r")
-    # Plain arrays over the same maps: slicing an np.memmap is several times slower.
-    return TokenStore(np.asarray(tokens), np.asarray(offsets), fingerprint)
-
-
-def _folder(fingerprint: str) -> Path:
-    return cache_folder() / "tokens" / fingerprint
+def _fingerprint(tokens: Path) -> str:
+    """Runs keep this hash of a store's two files, so the formula must never change."""
+    return digest(tokens.suffix[1:], file_digest(tokens), file_digest(tokens.with_name("offsets")))

@@ -7,40 +7,46 @@ A drill starts there and widens into text. Repeats in the text that follows then
 import numpy as np
 from numpy.random import Generator
 
-SHORT, SHORTEST = 64, 32  # the drill's first window, and the least that holds a passage twice
+SHORT = 64  # the drill's first window
+SHORTEST = 32  # the least that holds a passage twice
 SYMBOLS = 64
 COUNTED = 1_000_000  # tokens, to tell which are common
-SPANS, SCRAMBLED = 2, 0.25  # in a row with repeats; and the share of them that are not text
+SPANS = 2  # in a row with repeats
+SCRAMBLED = 0.25  # the share of those spans that are not text
 LONGEST = 48  # of those spans, in tokens
 
 
 class Drill:
+    """Each row of a drill holds a passage twice, and only the repeat is scored."""
+
     def __init__(self, tokens: np.ndarray, vocab_size: int, blank: int) -> None:
-        counts = np.bincount(tokens[:COUNTED], minlength=vocab_size)
-        self.tokens, self.blank = tokens, blank
-        self.commonest_first = np.array([i for i in np.argsort(-counts, kind="stable") if i != blank])
+        self.tokens = tokens
+        self.blank = blank
+        order = np.argsort(-np.bincount(tokens[:COUNTED], minlength=vocab_size), kind="stable")
+        self.commonest_first = order[order != blank]
 
     def rows(
         self, random: Generator, context: int, progress: float, odd_step: bool
     ) -> tuple[np.ndarray, np.ndarray]:
-        """As many short rows as fill the context, and which of their targets count. `progress` is 0 to 1."""
+        """Make as many rows as fill the context, and mark the targets that count. `progress` is 0 to 1."""
         breadth = np.interp(progress, (1 / 2, 3 / 4), (0, 1))
         text_share = np.interp(progress, (5 / 8, 1), (0, 1))
-        length = (
-            min(SHORT, context) if progress <= 3 / 4 else max(SHORTEST, context // (1 if odd_step else 2))
-        )
         symbols = self.commonest_first[: int(SYMBOLS * (len(self.commonest_first) / SYMBOLS) ** breadth)]
+        if progress <= 3 / 4:
+            length = min(SHORT, context)
+        elif odd_step:
+            length = max(SHORTEST, context)
+        else:
+            length = max(SHORTEST, context // 2)
 
-        rows, scored = (
-            np.full((context // length, length + 1), self.blank),
-            np.zeros((context // length, length), bool),
-        )
+        rows = np.full((context // length, length + 1), self.blank)
+        scored = np.zeros((len(rows), length), bool)
         for row, counts in zip(rows, scored, strict=True):
             size = int(random.integers(8, min(length // 2 - 6, SYMBOLS)))
-            is_text = random.random() < text_share / 2
-            passage = (
-                self._text(random, size) if is_text else random.choice(symbols, size, size > len(symbols))
-            )
+            if random.random() < text_share / 2:
+                passage = self._text(random, size)
+            else:
+                passage = random.choice(symbols, size, replace=size > len(symbols))
             if random.random() < text_share:
                 row[:] = self._text(random, length + 1)
             at = 1 + random.integers(length - 2 * size + 1)
@@ -58,8 +64,11 @@ def add_repeats(row: np.ndarray, tokens: np.ndarray, random: Generator, near: bo
     for _ in range(SPANS):
         size = random.integers(8, min(LONGEST, len(row) // 4) + 1)
         beyond = len(row) - size + 1
-        distance = int(size * (beyond / size) ** random.random()) if near else random.integers(size, beyond)
-        at = random.integers(len(row) - size - distance + 1)
+        if near:
+            distance = int(size * (beyond / size) ** random.random())
+        else:
+            distance = random.integers(size, beyond)
+        at = random.integers(beyond - distance)
         if random.random() < SCRAMBLED:  # so that only copying can predict the repeat
             row[at : at + size] = tokens[random.integers(len(tokens), size=size)]
         row[at + distance : at + distance + size] = row[at : at + size]

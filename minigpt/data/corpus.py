@@ -1,34 +1,33 @@
-"""From settings to tokens: read, split, build the tokenizer, encode, and remember the result."""
+"""From settings to tokens: read the source, split it, build the tokenizer, encode, and cache the result."""
 
 import math
-import tempfile
-from collections.abc import Callable, Sequence
-from contextlib import suppress
-from dataclasses import dataclass, field, replace
+from collections.abc import Sequence
+from dataclasses import dataclass
 from pathlib import Path
 
-import numpy as np
-
 from minigpt.data import vocabularies
-from minigpt.data.cache import CACHE_VERSION, TokenStore, digest, find_store, workspace, write_store
-from minigpt.data.encoder import encode_texts, typecode
-from minigpt.data.overlap import Documents, Sketch
-from minigpt.data.sources import BUILT_IN_TOKENIZERS, Selection, Selector, select
-from minigpt.data.splits import kept_apart, unseen
+from minigpt.data.cache import Facts, TokenStore, build_once, digest, find_store, workspace
+from minigpt.data.encoder import store_texts
+from minigpt.data.overlap import Sketch
+from minigpt.data.sources import BUILT_IN_TOKENIZERS, Selector, Source, select
+from minigpt.data.splits import Split, kept_apart, unseen
 from minigpt.data.tasks import Task, find_task
 from minigpt.data.texts import Piece, Texts
 from minigpt.data.tokenizer import Tokenizer
 from minigpt.settings import DataSettings, SourceSettings
-from minigpt.support.errors import UserError, held_warnings, warn
-from minigpt.support.files import cache_folder, read_json, write_atomically, write_json
+from minigpt.support.errors import Damaged, UserError, held_warnings, warn
+from minigpt.support.files import write_atomically
 
 # A run keeps a sketch of its training text: one span in 8, or fewer, so that they take 2 MB at most.
-SKETCHED_EVERY, SKETCHED_SPANS = 8, 1 << 18
+SKETCHED_EVERY = 8
+SKETCHED_SPANS = 1 << 18
 HELD_OUT_PART = "the held-out part of "
 
 
 @dataclass(frozen=True)
 class Corpus:
+    """A corpus is what a run trains and validates on."""
+
     tokenizer: Tokenizer
     train: TokenStore
     val: TokenStore
@@ -38,27 +37,18 @@ class Corpus:
 
 @dataclass(frozen=True)
 class TrainedOn:
-    """What a model has been trained on already, and so must not be scored on."""
+    """This is what a model has been trained on already, and so must not be scored on."""
 
     sketches: Sequence[Sketch] = ()
     validation: str | None = None  # the fingerprint of the tokens that it was validated on
 
     def key(self) -> list[str | None]:
-        return [self.validation, *(sketch.fingerprint for sketch in self.sketches)] if self.sketches else []
+        if not self.sketches:
+            return []
+        return [self.validation, *(sketch.fingerprint for sketch in self.sketches)]
 
 
 NOTHING = TrainedOn()
-
-
-@dataclass(frozen=True)
-class Prepared:
-    """What the cache keeps of one recipe."""
-
-    tokenizer: Tokenizer
-    stores: list[TokenStore]
-    sketch: Sketch | None = None
-    was_trained_on: bool = False  # in part, at least
-    warnings: list[str] = field(default_factory=list)
 
 
 def prepare(
@@ -67,103 +57,160 @@ def prepare(
     trained_on: TrainedOn = NOTHING,
     select: Selector = select,
 ) -> Corpus:
-    """The tokens to train and validate on. A fine-tune brings its parent's tokenizer and training text."""
+    """Make the tokens to train and validate on. A fine-tune brings its parent's tokenizer and text."""
     if task := find_task(settings.data):
         return _task_corpus(task, settings, tokenizer)
     by_content = settings.split == "content"
     data = select(settings.data, settings, by_content)
-    val_data = select(settings.val_data, settings, by_content) if settings.val_data else None
-    if val_data:
+    val_data = None
+    if settings.val_data:
+        val_data = select(settings.val_data, settings, by_content)
         data = data.without(val_data)
     if tokenizer is None and settings.tokenizer not in BUILT_IN_TOKENIZERS:
         tokenizer = vocabularies.existing_tokenizer(settings.tokenizer)
-    trains_bpe = tokenizer is None and settings.tokenizer == "bpe"
-    if trains_bpe:
+    vocabulary = settings.tokenizer
+    if tokenizer:
+        vocabulary = tokenizer.fingerprint
+    elif vocabulary == "bpe":
         vocabularies.check_vocab_size(settings.vocab_size)
-
-    drop = settings.drop_unknown
+        vocabulary = f"bpe {settings.vocab_size}"
 
     def recipe() -> list[object]:
-        vocabulary = (
-            tokenizer.fingerprint if tokenizer else [settings.tokenizer, trains_bpe and settings.vocab_size]
-        )
         sources = [data.key(), val_data and val_data.key(), trained_on.key()]
-        return [settings.split, *sources, settings.tuning, vocabulary, drop]
+        return [sources, settings.split, settings.tuning, vocabulary, settings.drop_unknown]
 
-    def build(work: Path) -> Prepared:
-        train, val = _split(data, val_data, settings, work)
-        chosen = tokenizer or _build_tokenizer(settings, train, val)
+    def build(folder: Path, work: Path) -> Facts:
+        train, val = _split(data, val_data, settings)
+        chosen = tokenizer or vocabularies.new_tokenizer(settings.tokenizer, settings.vocab_size, train, val)
         name = (val_data or data).name
-        val_store, _ = _unseen_store(val, trained_on, chosen, name, work, drop)
+        val_store, _ = _store_unseen(val, name, trained_on, chosen, settings, work)
         if val_store is None:
             raise UserError(
                 f"the parent was trained on all the validation text of {name}. "
                 "Name other text with --val-data."
             )
-        sketch = Sketch.of(Documents.of(train, work), SKETCHED_SPANS, SKETCHED_EVERY)
-        return Prepared(chosen, [_store(train, chosen, data.name, work, drop), val_store], sketch)
+        if tokenizer is None:
+            write_atomically(folder / "tokenizer.json", chosen.to_json())
+        sketch = Sketch.of(train, SKETCHED_SPANS, SKETCHED_EVERY)
+        sketch.save(folder)
+        return {
+            "tokenizer": chosen.fingerprint,
+            "stores": [store_texts(train, data.name, chosen, settings, work), val_store],
+            "sketch": sketch.fingerprint,
+        }
 
-    found = _cached(recipe, build, tokenizer)
-    train, val = found.stores
-    return Corpus(found.tokenizer, train, val, sketch=found.sketch)
+    def load(folder: Path, facts: Facts) -> Corpus:
+        chosen = tokenizer or Tokenizer.load(folder / "tokenizer.json")
+        train, val = map(find_store, facts["stores"])
+        sketch = Sketch.load(folder, facts["sketch"])
+        if not (train and val and sketch and chosen.fingerprint == facts["tokenizer"]):
+            raise Damaged(f"{folder} is damaged. Try again.")
+        return Corpus(chosen, train, val, sketch=sketch)
+
+    return build_once(recipe, build, load)
+
+
+def _split(data: Source, val_data: Source | None, settings: DataSettings) -> Split:
+    if val_data is None:
+        train, val = data.train_and_validation()
+    else:
+        train, val = data.train_alone(), val_data.everything()
+        if settings.split == "content":
+            train, val = kept_apart(train, val)
+    if settings.tuning and train.size() and val:
+        train, val = data.hold_out(train)
+    if not train or not val:
+        raise UserError(
+            "no text is left to validate on, since a third or more of each document from "
+            f"{(val_data or data).name} is in the training text too. Remove the copies, or name other text "
+            "with --val-data. If they only share a template, --split position accepts that."
+        )
+    if not train.size():
+        raise UserError(f"{data.name} is too short to split into training and validation. Give more text.")
+    return train, val
 
 
 def prepare_scored(
     source: str, settings: SourceSettings, tokenizer: Tokenizer, trained_on: TrainedOn = NOTHING
 ) -> tuple[str, TokenStore]:
-    """What to call it, and all of a source that was not trained on. `NAME:train` asks for training text."""
-    data, drop = select(source, settings), settings.drop_unknown
+    """Make the tokens of all of a source that was not trained on, and say what to call them.
 
-    def build(work: Path) -> Prepared:
-        texts = data.everything(work)
+    `NAME:train` asks for training text, so nothing is left out of that.
+    """
+    data = select(source, settings)
+
+    def recipe() -> list[object]:
+        return ["scored", data.key(), trained_on.key(), tokenizer.fingerprint, settings.drop_unknown]
+
+    def build(folder: Path, work: Path) -> Facts:
+        texts = data.everything()
         if data.split == "train":
-            is_seen = unseen(texts, trained_on.sketches, work).size() < texts.size()
-            return Prepared(tokenizer, [_store(texts, tokenizer, source, work, drop)], was_trained_on=is_seen)
-        store, is_seen = _unseen_store(texts, trained_on, tokenizer, source, work, drop)
+            is_seen = unseen(texts, trained_on.sketches).size() < texts.size()
+            return {"store": store_texts(texts, source, tokenizer, settings, work), "is_seen": is_seen}
+        store, is_seen = _store_unseen(texts, source, trained_on, tokenizer, settings, work)
         if store is None:
             raise UserError(
                 f"the model was trained on all of {source}, so its score would be too good. Name other text "
                 f"with --data, or write {source.removesuffix(f':{data.split}')}:train to score training text."
             )
-        return Prepared(tokenizer, [store], was_trained_on=is_seen)
+        return {"store": store, "is_seen": is_seen}
 
-    found = _cached(
-        lambda: ["scored", data.key(), trained_on.key(), tokenizer.fingerprint, drop], build, tokenizer
-    )
-    if not found.was_trained_on:
-        return source, found.stores[0]
-    if data.split == "train":
-        return f"{source}, which the model was trained on", found.stores[0]
-    return HELD_OUT_PART + source, found.stores[0]
+    def load(folder: Path, facts: Facts) -> tuple[str, TokenStore]:
+        store = find_store(facts["store"])
+        if store is None:
+            raise Damaged(f"{folder} is damaged. Try again.")
+        if not facts["is_seen"]:
+            return source, store
+        if data.split == "train":
+            return f"{source}, which the model was trained on", store
+        return HELD_OUT_PART + source, store
+
+    return build_once(recipe, build, load)
+
+
+def _store_unseen(
+    texts: Texts, name: str, trained_on: TrainedOn, tokenizer: Tokenizer, settings: SourceSettings, work: Path
+) -> tuple[str | None, bool]:
+    """Store what was not trained on, if any. Return its fingerprint, and whether text was left out."""
+    kept = unseen(texts, trained_on.sketches)
+    if kept.size() > texts.size() / 2:
+        whole = store_texts(texts, name, tokenizer, settings, work)
+        # A model's own validation text was checked in full, where a sketch is only a sample.
+        if kept.size() == texts.size() or whole == trained_on.validation:
+            return whole, False
+    if not kept.size():
+        return None, True
+    warn(f"{1 - kept.size() / texts.size():.1%} of the text from {name} was trained on, and is not scored.")
+    return store_texts(kept, name, tokenizer, settings, work), True
 
 
 def prepare_strings(
     strings: Sequence[str], tokenizer: Tokenizer, trained_on: TrainedOn
 ) -> tuple[str, TokenStore]:
-    """As `prepare_scored`, for text that is given as strings, each a document. Nothing is cached."""
-    name, encoded = "the given text", tokenizer.encode_batch(list(strings))
-    with tempfile.TemporaryDirectory() as work:
-        texts = Texts.write(map(Piece, strings), Path(work))
-        kept = unseen(texts, trained_on.sketches, Path(work))
-        if not kept.count():
-            raise UserError(
-                "the model was trained on this --text, so its score would be too good. Give other text, "
-                "or score training text with --data FILE:train."
-            )
-        if kept.size() < texts.size():
-            name, encoded = HELD_OUT_PART + name, tokenizer.encode_batch(list(map("".join, kept.documents())))
-    documents = [[tokenizer.start_id, *ids] for ids in encoded]
-    return name, TokenStore(
-        np.concatenate(documents), np.cumsum([0, *map(len, documents)]), digest(documents)
-    )
+    """Do as `prepare_scored` does for text that is given as strings, each a document. Nothing is cached."""
+    name = "the given text"
+    encoded = tokenizer.encode_batch(list(strings))  # first, since it refuses what is not text
+    texts = Texts.write(map(Piece, strings))
+    kept = unseen(texts, trained_on.sketches)
+    if not kept:
+        raise UserError(
+            "the model was trained on this --text, so its score would be too good. Give other text, "
+            "or score training text with --data FILE:train."
+        )
+    if kept.size() < texts.size():
+        name = HELD_OUT_PART + name
+        encoded = tokenizer.encode_batch(
+            [kept.file.read(start, end).decode() for start, end in kept.ranges()]
+        )
+    return name, TokenStore.of([[tokenizer.start_id, *ids] for ids in encoded])
 
 
 def text_bytes(settings: DataSettings, most: int) -> int:
-    """How much text there is to train on, before any is held out. No more than `most` bytes are read."""
+    """Measure the text to train on, before any is held out. No more than `most` bytes are read."""
     megabytes = min(most / 1e6, settings.max_data_mb or math.inf)
     data = select(settings.data, settings.replace(max_data_mb=megabytes), settings.split == "content")
-    with held_warnings(), workspace(digest("size", settings.data)) as work:  # `prepare` gives the warnings
-        return data.training_bytes(work)
+    with held_warnings(), workspace(digest("size", settings.data)):  # `prepare` gives the warnings
+        return data.training_text().size()
 
 
 def task_tokenizer(task: Task, given: Tokenizer | None = None) -> Tokenizer:
@@ -176,120 +223,8 @@ def task_tokenizer(task: Task, given: Tokenizer | None = None) -> Tokenizer:
 def _task_corpus(task: Task, settings: DataSettings, given: Tokenizer | None) -> Corpus:
     if settings.val_data or settings.tuning:
         raise UserError("a task holds out its own examples. Leave out --val-data and --tuning.")
-
-    def sample(held_out: bool) -> TokenStore:
-        tokens, _ = task.examples(task.defaults["context"], 0, range(32), held_out)
-        return TokenStore(
-            tokens.ravel(), np.arange(len(tokens) + 1) * tokens.shape[1], digest(tokens.tolist())
-        )
-
-    return Corpus(task_tokenizer(task, given), sample(held_out=False), sample(held_out=True), task)
-
-
-def _split(
-    data: Selection, val_data: Selection | None, settings: DataSettings, work: Path
-) -> tuple[Texts, Texts]:
-    if val_data is None:
-        train, val = data.train_and_validation(work)
-    else:
-        train, val = data.train_alone(work), val_data.everything(work)
-        if settings.split == "content":
-            train, val = kept_apart(train, val, work)
-    if settings.tuning and train.size() and val.count():
-        train, val = data.hold_out(train, work)
-    if not train.count() or not val.count():
-        raise UserError(
-            "no text is left to validate on, since a third or more of each document from "
-            f"{(val_data or data).name} is in the training text too. Remove the copies, or name other text "
-            "with --val-data. If they only share a template, --split position accepts that."
-        )
-    if not train.size():
-        raise UserError(f"{data.name} is too short to split into training and validation. Give more text.")
-    return train, val
-
-
-def _unseen_store(
-    texts: Texts, trained_on: TrainedOn, tokenizer: Tokenizer, name: str, work: Path, drop_unknown: bool
-) -> tuple[TokenStore | None, bool]:
-    """The tokens that were not trained on, if there are any, and whether the rest were."""
-    kept = unseen(texts, trained_on.sketches, work)
-    if kept.size() == texts.size():
-        return _store(texts, tokenizer, name, work, drop_unknown), False
-    if kept.size() > texts.size() / 2:
-        whole = _store(texts, tokenizer, name, work, drop_unknown)
-        if whole.fingerprint == trained_on.validation:  # that was checked in full, and a sketch is a sample
-            return whole, False
-    if not kept.size():
-        return None, True
-    warn(f"{1 - kept.size() / texts.size():.1%} of the text from {name} was trained on, and is not scored.")
-    return _store(kept, tokenizer, name, work, drop_unknown), True
-
-
-def _build_tokenizer(settings: DataSettings, train: Texts, val: Texts) -> Tokenizer:
-    if settings.tokenizer == "bpe":
-        return vocabularies.train_bpe(train, settings.vocab_size)
-    if settings.tokenizer == "char":
-        # An alphabet holds no statistics, so nothing leaks; and one rare character must not stop a run.
-        return vocabularies.char_tokenizer(train, val)
-    return vocabularies.byte_tokenizer()
-
-
-def _store(texts: Texts, tokenizer: Tokenizer, name: str, work: Path, drop_unknown: bool) -> TokenStore:
-    if not texts.size():
-        raise UserError(f"there is no text in {name}. Give more text.")
-    try:
-        return write_store(encode_texts(texts, tokenizer, drop_unknown), typecode(tokenizer), work)
-    except UserError as error:
-        raise UserError(f"{name}: {error}") from error
-
-
-def _cached(
-    recipe: Callable[[], object], build: Callable[[Path], Prepared], given: Tokenizer | None
-) -> Prepared:
-    """Build each recipe once. Of two runs that start together, one builds and the other finds the result."""
-    key = digest(CACHE_VERSION, recipe())
-    folder = cache_folder() / "recipes" / key
-    found = _recall(folder, given)
-    if found is None:
-        with workspace(key) as work:
-            found = _recall(folder, given)
-            if found is None:
-                with held_warnings() as warnings:
-                    found = replace(build(work), warnings=warnings)
-                if digest(CACHE_VERSION, recipe()) != key:
-                    raise UserError(
-                        "the data changed while it was being read. Try again once it is complete."
-                    )
-                _remember(folder, found, with_tokenizer=given is None)
-    for message in found.warnings:
-        warn(message)
-    return found
-
-
-def _remember(folder: Path, prepared: Prepared, with_tokenizer: bool) -> None:
-    folder.mkdir(parents=True, exist_ok=True)
-    if with_tokenizer:
-        write_atomically(folder / "tokenizer.json", prepared.tokenizer.to_json())
-    if prepared.sketch:
-        prepared.sketch.save(folder)
-    facts = {
-        "tokenizer": prepared.tokenizer.fingerprint,
-        "stores": [store.fingerprint for store in prepared.stores],
-        "sketch": prepared.sketch and prepared.sketch.fingerprint,
-        "was_trained_on": prepared.was_trained_on,
-        "warnings": prepared.warnings,
-    }
-    write_json(folder / "stores.json", facts)
-
-
-def _recall(folder: Path, given: Tokenizer | None) -> Prepared | None:
-    """None if any part is missing or damaged: it is then simply built again."""
-    with suppress(UserError, KeyError):
-        facts = read_json(folder / "stores.json")
-        tokenizer = given or Tokenizer.load(folder / "tokenizer.json")
-        stores = [store for fingerprint in facts["stores"] if (store := find_store(fingerprint))]
-        sketch = Sketch.load(folder, facts["sketch"]) if facts["sketch"] else None
-        is_whole = len(stores) == len(facts["stores"]) and bool(sketch) == bool(facts["sketch"])
-        if is_whole and tokenizer.fingerprint == facts["tokenizer"]:
-            return Prepared(tokenizer, stores, sketch, facts["was_trained_on"], facts["warnings"])
-    return None
+    train, _ = task.examples(task.defaults["context"], 0, range(32), held_out=False)
+    val, _ = task.examples(task.defaults["context"], 0, range(32), held_out=True)
+    return Corpus(
+        task_tokenizer(task, given), TokenStore.of(train.tolist()), TokenStore.of(val.tolist()), task
+    )

@@ -6,10 +6,13 @@ from array import array
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from functools import partial
+from pathlib import Path
 
-from minigpt.data.texts import Piece, Texts
-from minigpt.data.tokenizer import Tokenizer, listed
-from minigpt.support.errors import warn
+from minigpt.data.cache import write_store
+from minigpt.data.texts import Piece, Texts, batches
+from minigpt.data.tokenizer import Tokenizer, list_characters
+from minigpt.settings import SourceSettings
+from minigpt.support.errors import errors_in, warn
 
 BATCH_CHARACTERS = 1 << 18
 MEMO_BYTES = 64_000_000
@@ -20,38 +23,47 @@ SPACE = "\t-\r \x85\xa0\u1680\u2000-\u200a\u2028\u2029\u202f\u205f\u3000"
 WORD = re.compile(f"[{SPACE}]*+[^{SPACE}]++|[{SPACE}]++")
 
 
-def typecode(tokenizer: Tokenizer) -> str:
-    """The smallest unsigned integer that holds every id, as `array` and numpy both spell it."""
-    return "H" if tokenizer.vocab_size <= 1 << 16 else "I"
+def store_texts(texts: Texts, name: str, tokenizer: Tokenizer, settings: SourceSettings, work: Path) -> str:
+    """Put the tokens of the source `name` in the cache, and return the fingerprint of their store."""
+    with errors_in(name):
+        return write_store(_encoded(texts, tokenizer, settings.drop_unknown), tokenizer.dtype, work)
 
 
-def encode_texts(
-    texts: Texts, tokenizer: Tokenizer, drop_unknown: bool = False
-) -> Iterator[tuple[bytes, bool]]:
-    """(packed ids, whether they start a document) for each piece of the text."""
+def _encoded(texts: Texts, tokenizer: Tokenizer, drop_unknown: bool) -> Iterator[tuple[bytes, bool]]:
+    """Give (packed ids, whether they start a document) for all the text."""
     from tqdm import tqdm
 
-    encode = (
-        WordMemo(tokenizer).encode if _keeps_words_apart(tokenizer) else partial(_encode_whole, tokenizer)
-    )
-    start = array(typecode(tokenizer), [tokenizer.start_id]).tobytes()
+    pieces = texts.pieces()
+    if drop_unknown:
+        pieces = _known_only(pieces, tokenizer)
+    encode = WordMemo(tokenizer).encode
+    if not _keeps_words_apart(tokenizer):
+        encode = partial(_encode_whole, tokenizer)
+    start = _pack(tokenizer, [tokenizer.start_id])
     with tqdm(desc="Tokenising", total=texts.size(), unit="B", unit_scale=True, delay=3, leave=False) as bar:
-        for batch in _batches(_known_only(texts.pieces(), tokenizer) if drop_unknown else texts.pieces()):
+        for batch in batches(pieces, BATCH_CHARACTERS):
             for piece, ids in zip(batch, encode(batch), strict=True):
-                yield (start + ids if piece.starts_document else ids), piece.starts_document
+                if piece.starts_document:
+                    yield start, True
+                yield ids, False
             bar.update(sum(len(piece.text.encode()) for piece in batch))
 
 
+def _pack(tokenizer: Tokenizer, ids: list[int]) -> bytes:
+    return array(tokenizer.dtype.char, ids).tobytes()
+
+
 def _known_only(pieces: Iterable[Piece], tokenizer: Tokenizer) -> Iterator[Piece]:
+    """Leave out the characters that the tokenizer lacks, and say so at the end."""
     dropped: Counter[str] = Counter()
-    for piece in pieces:
-        unknown = tokenizer.unknown_among(set(piece.text))
-        dropped.update({character: piece.text.count(character) for character in unknown})
-        yield piece._replace(text=piece.text.translate(dict.fromkeys(map(ord, unknown))))
+    for text, starts_document in pieces:
+        for character in tokenizer.unknown_among(set(text)):
+            dropped[character] += text.count(character)
+            text = text.replace(character, "")
+        yield Piece(text, starts_document)
     if dropped:
-        warn(
-            f"leaving out {dropped.total():,} characters that the tokenizer lacks: {listed(sorted(dropped))}."
-        )
+        characters = list_characters(sorted(dropped))
+        warn(f"leaving out {dropped.total():,} characters that the tokenizer lacks: {characters}.")
 
 
 class WordMemo:
@@ -64,18 +76,18 @@ class WordMemo:
 
     def encode(self, batch: list[Piece]) -> list[bytes]:
         if self.size > MEMO_BYTES:
-            self.ids_of, self.size = {}, 0
+            self.ids_of.clear()
+            self.size = 0
         words_of_pieces = [WORD.findall(piece.text) for piece in batch]
         new = list(set().union(*words_of_pieces).difference(self.ids_of))
-        code = typecode(self.tokenizer)
         for word, ids in zip(new, self.tokenizer.encode_batch(new), strict=True):
-            self.ids_of[word] = packed = array(code, ids).tobytes()
+            self.ids_of[word] = packed = _pack(self.tokenizer, ids)
             self.size += MEMO_BYTES_PER_WORD + len(word) + len(packed)
         return [b"".join(map(self.ids_of.__getitem__, words)) for words in words_of_pieces]
 
 
 def _keeps_words_apart(tokenizer: Tokenizer) -> bool:
-    """Whether a word has the same tokens wherever it stands: true of bpe, byte, char and GPT-2."""
+    """The memo needs a word to have the same tokens wherever it stands, as in bpe, byte, char and GPT-2."""
     spec = json.loads(tokenizer.to_json())
     if spec["normalizer"] or not all(token["special"] for token in spec["added_tokens"]):
         return False
@@ -87,24 +99,22 @@ def _keeps_words_apart(tokenizer: Tokenizer) -> bool:
 
 def _encode_whole(tokenizer: Tokenizer, batch: list[Piece]) -> list[bytes]:
     """SentencePiece marks the start of a text, so a piece from further in gets a lead-in to take the mark."""
-    lead_ins = ["" if p.starts_document else "a" if p.text[:1].isspace() else "\n" for p in batch]
-    encoded = tokenizer.encode_batch([lead + p.text for lead, p in zip(lead_ins, batch, strict=True)])
+    encoded = tokenizer.encode_batch([_lead_in(piece) + piece.text for piece in batch])
     packed = []
-    for piece, lead_in, ids in zip(batch, lead_ins, encoded, strict=True):
-        lead_ids = tokenizer.encode(lead_in) if lead_in else []
-        stayed_apart = ids[: len(lead_ids)] == lead_ids
-        own_ids = ids[len(lead_ids) :] if stayed_apart else tokenizer.encode(piece.text)
-        packed.append(array(typecode(tokenizer), own_ids).tobytes())
+    for piece, ids in zip(batch, encoded, strict=True):
+        if not piece.starts_document:
+            lead_ids = tokenizer.encode(_lead_in(piece))
+            if ids[: len(lead_ids)] == lead_ids:
+                ids = ids[len(lead_ids) :]
+            else:  # the lead-in has merged with the text
+                ids = tokenizer.encode(piece.text)
+        packed.append(_pack(tokenizer, ids))
     return packed
 
 
-def _batches(pieces: Iterable[Piece]) -> Iterator[list[Piece]]:
-    batch, characters = [], 0
-    for piece in pieces:
-        batch.append(piece)
-        characters += len(piece.text)
-        if characters >= BATCH_CHARACTERS:
-            yield batch
-            batch, characters = [], 0
-    if batch:
-        yield batch
+def _lead_in(piece: Piece) -> str:
+    if piece.starts_document:
+        return ""
+    if piece.text[:1].isspace():
+        return "a"
+    return "\n"

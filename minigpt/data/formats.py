@@ -1,74 +1,63 @@
-"""Read the documents in one file, by the format that its name gives."""
+"""Read the documents in one file, by the format that its name gives.
+
+A reader of tables takes (path, --text-column, --encoding), and gives the place and the text of each row.
+"""
 
 import json
-from collections.abc import Callable, Iterator
-from dataclasses import replace
-from itertools import chain
+import re
+from collections.abc import Iterator
+from itertools import chain, starmap
 from pathlib import Path
 from typing import Any
 
-from minigpt.data.columns import Reading, as_documents, choose_column, locate, record_texts, refuse_wrapper
+from minigpt.data.columns import Rows, as_text, list_columns, matching_paths, only_column, record_texts
 from minigpt.data.delimited import read_delimited
-from minigpt.data.textfile import format_suffix, read_lines, read_text, unreadable
+from minigpt.data.textfile import format_suffix, read_blocks, read_lines, reading
 from minigpt.data.texts import Piece
 from minigpt.support.errors import UserError
 
+PARQUET = (".parquet", ".pq")
 ROWS_AT_ONCE = 64  # few, since a row may be a whole book
 # A raw tab inside a string is unambiguous. No number is used, and Python refuses very long integers.
 DECODER = json.JSONDecoder(strict=False, parse_int=lambda digits: int(digits[:100]))
 
 
-def read_file(path: Path, how: Reading) -> Iterator[Piece]:
-    """A table holds one document a row. Any other file is a single document."""
-    suffix = format_suffix(path)
-    if suffix in TABLE_READERS:
-        return as_documents(TABLE_READERS[suffix](path, how))
-    return read_text(path, how.encoding)
+def read_file(path: Path, wanted: str | None, encoding: str | None) -> Iterator[Piece]:
+    """A table holds one document a row, and any other file is one document. Blank ones are left out."""
+    if read_table := TABLE_READERS.get(format_suffix(path)):
+        texts = starmap(as_text, read_table(path, wanted, encoding))
+        yield from map(Piece, filter(str.strip, texts))
+        return
+    blocks = read_blocks(path, encoding)
+    start = ""
+    for block in blocks:
+        start += block
+        if block.strip():
+            yield Piece(start)
+            yield from (Piece(text, starts_document=False) for text in blocks if text)
 
 
-def _read_json(path: Path, how: Reading) -> Iterator[tuple[str, Any]]:
+def _read_json(path: Path, wanted: str | None, encoding: str | None) -> Rows:
     try:
-        yield from record_texts(_json_records(path, how.encoding), how)
+        yield from record_texts(_json_records(path, encoding), wanted)
     except UserError:
-        _refuse_other_layouts(path, how.encoding)
+        _refuse_other_layouts(path, encoding)
         raise
 
 
-def _refuse_other_layouts(path: Path, encoding: str | None) -> None:
-    """Say what a file of JSON is, if it could not be read because it is no series of records."""
-    lines = ((number, line) for number, line in enumerate(read_lines(path, encoding), 1) if line.strip())
-    number, text = next(lines, (1, ""))
-    if not text.lstrip().startswith("{"):
-        return
-    is_indented = text.rstrip().endswith(("{", "[", ","))
-    if is_indented:
-        text += "".join(line for _, line in lines)
-    try:
-        first, end = DECODER.raw_decode(text.lstrip())
-    except (ValueError, RecursionError):
-        return
-    if end == len(text.strip()) and next(lines, None) is None:
-        refuse_wrapper(f"{path}, line {number}", first)
-    if is_indented:
-        raise UserError(
-            f"{path}, line {number}: a JSON object is spread over several lines. "
-            "Put each record on one line, or all of them in one JSON list."
-        )
-
-
-def _json_records(path: Path, encoding: str | None) -> Iterator[tuple[str, Any]]:
-    """JSON Lines, or one JSON list. Both are saved under either name."""
+def _json_records(path: Path, encoding: str | None) -> Rows:
+    """Read JSON Lines, or one JSON list. People save both under either name."""
     lines = read_lines(path, encoding)
-    is_first = True
-    for number, line in enumerate(lines, 1):
-        if not line.strip():
-            continue
-        if is_first and line.lstrip().startswith("["):
-            items = _parse_json("".join(chain([line], lines)), path, number)
-            yield from ((f"{path}, item {i}", item) for i, item in enumerate(items, 1))
+    for count, (number, line) in enumerate(_not_blank(lines)):
+        if count == 0 and line.lstrip().startswith("["):
+            for position, item in enumerate(_parse_json(line + "".join(lines), path, number), 1):
+                yield f"{path}, item {position}", item
         else:
             yield f"{path}, line {number}", _parse_json(line.rstrip(), path, number)
-        is_first = False
+
+
+def _not_blank(lines: Iterator[str]) -> Iterator[tuple[int, str]]:
+    return ((number, line) for number, line in enumerate(lines, 1) if line.strip())
 
 
 def _parse_json(text: str, path: Path, first_line: int) -> Any:
@@ -83,63 +72,71 @@ def _parse_json(text: str, path: Path, first_line: int) -> Any:
         raise UserError(f"{path}, line {first_line}: nested hundreds deep. Flatten or remove it.") from None
 
 
-def _read_columnar(path: Path, how: Reading) -> Iterator[tuple[str, Any]]:
-    import pyarrow as pa
-
-    open_table = _parquet_table if format_suffix(path) in (".parquet", ".pq") else _arrow_table
+def _refuse_other_layouts(path: Path, encoding: str | None) -> None:
+    """Say what a file of JSON is, if it could not be read because it is no series of records."""
+    lines = read_lines(path, encoding)
+    number, text = next(_not_blank(lines), (1, ""))
+    is_indented = text.rstrip().endswith(("{", "[", ","))
+    if not text.lstrip().startswith("{"):
+        return
+    if is_indented:
+        text += "".join(lines)
     try:
-        with path.open("rb") as file:
-            schema, read = open_table(file)
-            names, wanted = _columns_needed(schema, how, path)
-            rows = enumerate(chain.from_iterable(batch.to_pylist() for batch in read(names)), 1)
-            records = ((f"{path}, row {number}", row) for number, row in rows)
-            yield from record_texts(records, replace(how, text_column=wanted))
-    except (pa.ArrowException, OSError, UnicodeError) as error:
-        raise unreadable(path, error) from error
+        first, end = DECODER.raw_decode(text.lstrip())
+    except (ValueError, RecursionError):
+        return
+    nested = [key for key, value in first.items() if value and isinstance(value, list | dict)]
+    if nested and end == len(text.strip()) and not any(_not_blank(lines)):
+        rows = max(nested, key=lambda key: (isinstance(first[key], list), len(first[key])))
+        raise UserError(
+            f"{path}, line {number}: the file is a single JSON object, a wrapper with its rows inside "
+            f"{rows[:60]!r}. Save the rows alone, as a JSON list or as JSON Lines. If it is meant as one "
+            f"document on one line, its columns are {list_columns(first)}. Name one with --text-column."
+        )
+    if is_indented:
+        raise UserError(
+            f"{path}, line {number}: a JSON object is spread over several lines. "
+            "Put each record on one line, or all of them in one JSON list."
+        )
 
 
-def _columns_needed(schema: Any, how: Reading, path: Path) -> tuple[list[str], str | None]:
-    """The columns to read, and the name of the text if the schema settles it."""
-    from pyarrow import types
+def _read_columnar(path: Path, wanted: str | None, encoding: str | None) -> Rows:
+    """Read Parquet or Arrow, whose text is always UTF-8, and only the columns that may hold the text."""
+    from pyarrow import ArrowException, ipc, parquet
 
-    matches, below = locate(schema.names, how.text_column)
-    if below and len(matches) == 1:
-        return [schema.names[matches[0]]], how.text_column
-    strings = [field.name for field in schema if str(field.type) in ("string", "large_string", "string_view")]
-    rivals = [field.name for field in schema if types.is_nested(field.type) or "binary" in str(field.type)]
-    if not (matches or how.text_column):
-        if rivals:
-            return strings + rivals, None  # so that a refusal shows what they hold
-        if len(strings) == 1:
-            return strings, strings[0]
-    return [schema.names[choose_column(schema.names, how.text_column, str(path))]], how.text_column
-
-
-def _parquet_table(file: Any) -> tuple[Any, Callable[[list[str]], Iterator[Any]]]:
-    from pyarrow.parquet import ParquetFile
-
-    table = ParquetFile(file, buffer_size=1 << 20, pre_buffer=False)  # never a whole row group at once
-    return table.schema_arrow, lambda names: table.iter_batches(
-        ROWS_AT_ONCE, columns=names, use_threads=False
-    )
+    with reading(path, ArrowException), path.open("rb") as file:
+        if format_suffix(path) in PARQUET:
+            table = parquet.ParquetFile(file, buffer_size=1 << 20, pre_buffer=False)  # no row group at once
+            names, wanted = _text_columns(table.schema_arrow, wanted, path)
+            batches = table.iter_batches(ROWS_AT_ONCE, columns=names, use_threads=False)
+        else:
+            if file.peek().startswith(b"ARROW1"):
+                table = ipc.open_file(file)
+                batches = map(table.get_batch, range(table.num_record_batches))
+            else:  # `datasets` saves a stream
+                table = batches = ipc.open_stream(file)
+            names, wanted = _text_columns(table.schema, wanted, path)
+        rows = chain.from_iterable(batch.select(names).to_pylist() for batch in batches)
+        yield from record_texts(((f"{path}, row {n}", row) for n, row in enumerate(rows, 1)), wanted)
 
 
-def _arrow_table(file: Any) -> tuple[Any, Callable[[list[str]], Iterator[Any]]]:
-    from pyarrow import ipc
+def _text_columns(schema: Any, wanted: str | None, path: Path) -> tuple[list[str], str | None]:
+    """Choose the columns to read. The second result is `wanted`, or the name that the types settle on."""
 
-    is_feather = file.read(6) == b"ARROW1"  # `datasets` saves the other kind, a stream
-    file.seek(0)
-    reader = ipc.open_file(file) if is_feather else ipc.open_stream(file)
-    batches = map(reader.get_batch, range(reader.num_record_batches)) if is_feather else reader
-    return reader.schema, lambda names: (
-        batch.select(names).slice(start, ROWS_AT_ONCE)
-        for batch in batches
-        for start in range(0, len(batch), ROWS_AT_ONCE)
-    )
+    def of_type(pattern: str) -> list[str]:
+        return [field.name for field in schema if re.match(pattern, str(field.type))]
+
+    matches, _ = matching_paths(schema.names, wanted)
+    if not matches and not wanted:
+        matches = of_type("(large_)?string")
+        if rivals := of_type(r"\w*(binary|list|struct|map)"):
+            return matches + rivals, None  # so that a refusal shows what they hold
+        wanted = next(iter(matches), None)
+    return [only_column(matches, dict.fromkeys(schema.names), wanted, str(path))], wanted
 
 
 TABLE_READERS = {
     **dict.fromkeys((".jsonl", ".ndjson", ".json"), _read_json),
     **dict.fromkeys((".csv", ".tsv"), read_delimited),
-    **dict.fromkeys((".parquet", ".pq", ".arrow", ".feather"), _read_columnar),
+    **dict.fromkeys((*PARQUET, ".arrow", ".feather"), _read_columnar),
 }

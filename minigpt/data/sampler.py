@@ -10,7 +10,7 @@ import numpy as np
 
 
 def batch(tokens: np.ndarray, context: int, seed: int, samples: range) -> np.ndarray:
-    """[samples, context + 1] tokens. Samples are numbered from the start of the run.
+    """Cut out tokens [samples, context + 1]. Samples are numbered from the start of the run.
 
     An epoch cuts the text into windows from a fresh offset, and visits each once in a fresh order.
     """
@@ -26,7 +26,7 @@ def batch(tokens: np.ndarray, context: int, seed: int, samples: range) -> np.nda
 
 
 def shuffled(index: int, count: int, key: int) -> int:
-    """Entry `index` of a random permutation of range(count), without holding it: a Feistel network."""
+    """Find entry `index` of a random permutation of range(count). A Feistel network spares holding it."""
     half = 1 << (count.bit_length() + 1) // 2
     while True:
         left, right = divmod(index, half)

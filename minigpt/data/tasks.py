@@ -17,11 +17,14 @@ from minigpt.support.errors import unknown
 
 PREFIX = "task:"
 HELD_OUT_EVERY = 8
-SHORTEST, LONGEST = 16, 2**17
+SHORTEST = 16
+LONGEST = 2**17
+DEFAULTS = {"layers": 2, "dim": 64, "context": 64, "batch_size": 16, "steps": 1600}  # in place of text's
 
 SYMBOLS = string.ascii_letters + string.digits + "+/"
-BLANK, MIRROR = len(SYMBOLS), len(SYMBOLS) + 1
-KEYS, VALUES = 32, 32
+BLANK = len(SYMBOLS)
+MIRROR = BLANK + 1
+KEYS = VALUES = 32
 NOUNS = (
     "dog man cat owl fox hen cow pig rat ant bee elk yak eel ape bat boy girl goat frog wolf bear duck seal"
 )
@@ -30,6 +33,8 @@ FILLERS = "well so then now yes oh"
 
 
 class Example(NamedTuple):
+    """Each function below draws an example of one task. Its docstring shows one, and the answer."""
+
     tokens: np.ndarray  # [length], the ones that follow the start token
     answers: np.ndarray  # the places among them that are scored
     facts: np.ndarray  # what there is to learn by heart. Its hash decides the split
@@ -38,9 +43,12 @@ class Example(NamedTuple):
 def roles(random: Generator, length: int, twin: bool) -> Example:
     """`well the dog bit the man so then who` → `dog`. A twin has the nouns swapped and nothing else."""
     nouns, verbs, fillers = (len(words.split()) for words in (NOUNS, VERBS, FILLERS))
-    the, who = nouns + verbs + fillers, nouns + verbs + fillers + 1
+    the = nouns + verbs + fillers
+    who = the + 1
     pair = np.sort(random.choice(nouns, 2, replace=False))
-    agent, patient = pair[::-1] if twin else pair
+    agent, patient = pair
+    if twin:
+        agent, patient = patient, agent
     tokens = nouns + verbs + random.integers(fillers, size=length)
     at = random.integers(length - 6)
     tokens[at : at + 5] = the, agent, nouns + random.integers(verbs), the, patient
@@ -52,7 +60,8 @@ def copy(random: Generator, length: int, twin: bool) -> Example:
     """`.. abcd .... a` → `bcd`. The passage lies anywhere, and its first symbol is the cue."""
     longest = min(24, length // 2 - 3)
     size = random.integers(longest // 4, longest) + 2
-    passage, tokens = random.permutation(len(SYMBOLS))[:size], np.full(length, BLANK)
+    passage = random.permutation(len(SYMBOLS))[:size]
+    tokens = np.full(length, BLANK)
     at = random.integers(length - 2 * size + 1)
     tokens[at : at + size] = tokens[-size:] = passage
     return Example(tokens, np.arange(length - size + 1, length), passage)
@@ -69,7 +78,8 @@ def reverse(random: Generator, length: int, twin: bool) -> Example:
 
 def lookup(random: Generator, length: int, twin: bool) -> Example:
     """`a7 b2 .. c9 b2 c` → `9`. A key that is asked for occurs once before, among distractors and blanks."""
-    count, asked = length // 2, min(8, length // 8)
+    count = length // 2
+    asked = min(8, length // 8)
     table = np.stack([random.permutation(KEYS), KEYS + random.integers(VALUES, size=KEYS)], axis=1)
     pairs = table[random.integers(asked, KEYS, size=count)]
     pairs[random.random(count) < random.random()] = BLANK
@@ -80,10 +90,12 @@ def lookup(random: Generator, length: int, twin: bool) -> Example:
 
 @dataclass(frozen=True)
 class Task:
+    """A task draws its examples on demand. One in eight is held out, by the hash of its facts."""
+
     name: str
     draw: Callable[[Generator, int, bool], Example]
     chance: float  # the accuracy of a guess among the possible answers
-    recipe: dict[str, Any] = field(default_factory=dict)
+    defaults: dict[str, Any] = field(default_factory=DEFAULTS.copy)
     words: tuple[str, ...] = (*SYMBOLS, ".", "|")
     twins: bool = False  # examples come in twos that hold the same words
     practises_copying: bool = False  # in every other training example. Alone, it stays at a guess for minutes
@@ -92,39 +104,32 @@ class Task:
     def vocabulary(self) -> tuple[str, ...]:
         return (*self.words, START_TOKEN)
 
-    @property
-    def defaults(self) -> dict[str, Any]:
-        """The settings that take the place of those for text."""
-        return {"layers": 2, "dim": 64, "context": 64, "batch_size": 16, "steps": 1600} | self.recipe
-
     def examples(
         self, length: int, seed: int, samples: range, held_out: bool
     ) -> tuple[np.ndarray, np.ndarray]:
-        """Tokens [samples, length + 1], and which of the `length` targets are answers."""
+        """Draw tokens [samples, length + 1], and mark which of the `length` targets are answers."""
         tokens = np.full((len(samples), length + 1), len(self.words), np.int64)
         scored = np.zeros((len(samples), length), bool)
         for row, sample in enumerate(samples):
             number, twin = divmod(sample, 2 if self.twins else 1)
             random = np.random.default_rng([seed, number, held_out])
-            draw = copy if self.practises_copying and not held_out and sample % 2 else self.draw
-            while _is_held_out(example := draw(random, length, bool(twin))) != held_out:
-                pass
-            tokens[row, 1:], scored[row, example.answers] = example.tokens, True
+            draw = self.draw
+            if self.practises_copying and not held_out and sample % 2:
+                draw = copy
+            example = draw(random, length, bool(twin))
+            while _is_held_out(example) != held_out:
+                example = draw(random, length, bool(twin))
+            tokens[row, 1:] = example.tokens
+            scored[row, example.answers] = True
         return tokens, scored
 
 
 ROLE_WORDS = tuple(f" {word}" for word in f"{NOUNS} {VERBS} {FILLERS} the who".split())
+ROLE_DEFAULTS = DEFAULTS | {"layers": 1, "context": 32, "batch_size": 32, "steps": 800}
 TASKS = {
     task.name: task
     for task in (
-        Task(
-            "roles",
-            roles,
-            1 / 2,
-            {"layers": 1, "context": 32, "batch_size": 32, "steps": 800},
-            ROLE_WORDS,
-            twins=True,
-        ),
+        Task("roles", roles, 1 / 2, ROLE_DEFAULTS, ROLE_WORDS, twins=True),
         Task("copy", copy, 1 / len(SYMBOLS)),
         Task("reverse", reverse, 1 / len(SYMBOLS)),
         Task("lookup", lookup, 1 / VALUES, practises_copying=True),
@@ -133,16 +138,19 @@ TASKS = {
 
 
 def find_task(source: str | None) -> Task | None:
-    """None if the source is text."""
+    """The result is None if the source is text."""
     if source is None or not source.startswith(PREFIX):
         return None
-    if (name := source.removeprefix(PREFIX)) not in TASKS:
+    name = source.removeprefix(PREFIX)
+    if name not in TASKS:
         raise unknown("task", name, TASKS)
     return TASKS[name]
 
 
 def why_too_short(length: int) -> str | None:
-    return f"a task needs at least {SHORTEST} tokens" if length < SHORTEST else None
+    if length < SHORTEST:
+        return f"a task needs at least {SHORTEST} tokens"
+    return None
 
 
 def _is_held_out(example: Example) -> bool:

@@ -1,19 +1,21 @@
 """Turn the bytes of a file into text, whichever system saved it."""
 
+import bz2
 import codecs
+import gzip
 import io
 import lzma
 import re
 import zlib
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
+from itertools import chain
 from pathlib import Path
-from typing import Any, TextIO
+from typing import IO, Any
 
-from minigpt.data.texts import Piece
 from minigpt.support.errors import UserError
 
-BLOCK = 1 << 20
+BLOCK = 1 << 16
 BYTE_ORDER_MARKS = {  # UTF-32 comes first, since its mark begins with that of UTF-16
     codecs.BOM_UTF32_LE: "utf-32",
     codecs.BOM_UTF32_BE: "utf-32",
@@ -50,136 +52,115 @@ ZIPPED_DOCUMENTS = {  # these start as any zip archive does
 }
 
 
+def _open_zstandard(file: IO[bytes]) -> Any:
+    """This reader refuses a file that is cut short, which the `zstandard` package takes for a whole one."""
+    from pyarrow import CompressedInputStream
+
+    return CompressedInputStream(file, "zstd")
+
+
+DECOMPRESSORS: dict[str, Callable[..., Any]] = {
+    ".gz": gzip.open,
+    ".bz2": bz2.open,
+    ".xz": lzma.open,
+    ".lzma": lzma.open,
+    ".zst": _open_zstandard,
+}
+
+
 def format_suffix(path: Path) -> str:
-    """`.csv` for both a.CSV and a.csv.gz."""
-    if _compression(path):
+    """The format is `.csv` for both a.CSV and a.csv.gz."""
+    if path.suffix.lower() in DECOMPRESSORS:
         path = path.with_suffix("")
     return path.suffix.lower()
 
 
-def read_text(path: Path, encoding: str | None) -> Iterator[Piece]:
-    """The whole file as one document; nothing if it is blank."""
-    with open_text(path, encoding) as file:
-        line, unsent, started = 1, "", False
-        while block := file.read(BLOCK):
-            _refuse_binary(block, path, line)
-            line += block.count("\n")
-            unsent += block
-            if started or not block.isspace():
-                yield Piece(unsent, starts_document=not started)
-                unsent, started = "", True
-
-
-def read_lines(path: Path, encoding: str | None) -> Iterator[str]:
-    with open_text(path, encoding) as file:
-        for number, line in enumerate(file, 1):
-            _refuse_binary(line, path, number)
-            yield line.removeprefix("\ufeff")  # files joined with `cat` keep their byte-order marks
-
-
 @contextmanager
-def open_text(path: Path, encoding: str | None) -> Iterator[TextIO]:
-    """Decompressed, decoded, and with every line ending read as a line feed."""
+def reading(path: Path, *other_errors: type[Exception]) -> Iterator[None]:
+    """Explain a failure to read this file."""
     try:
-        encoding = _choose_encoding(path, encoding)
-        with _open_bytes(path) as binary, io.TextIOWrapper(binary, encoding) as file:
+        yield
+    except (OSError, EOFError, UnicodeError, zlib.error, lzma.LZMAError, *other_errors) as error:
+        reason = str(getattr(error, "strerror", None) or error).rstrip(".")
+        raise UserError(
+            f"cannot read {path}: {reason}. Check that the file is whole, that you may read it, "
+            "and that its name ends as its format requires."
+        ) from error
+
+
+def read_blocks(path: Path, encoding: str | None) -> Iterator[str]:
+    """Give a file's text in blocks: decompressed, decoded, and with every line ending as a line feed."""
+    with reading(path):
+        blocks = _byte_blocks(path)
+        first = next(blocks, b"")
+        encoding = _choose_encoding(path, first, encoding)
+        decoder = io.IncrementalNewlineDecoder(codecs.getincrementaldecoder(encoding)(), translate=True)
+        line = 1
+        offset = 0
+        for block in chain([first], blocks, [b""]):
+            offset += len(block)
             try:
-                yield file
+                text = decoder.decode(block, final=not block)
             except UnicodeDecodeError as error:
-                line, offset = _first_bad_byte(path, encoding)
+                line += error.object[: error.start].count(b"\n")
+                offset -= len(error.object) - error.start
                 raise UserError(
                     f"{path}, line {line}: the byte at offset {offset} is not valid "
                     f"{encoding.removesuffix('-sig')}. If this is a text file, name its encoding with "
                     "--encoding, such as cp1252 (Western Windows), mac_roman or shift_jis."
                 ) from error
-    except (OSError, EOFError, UnicodeError, zlib.error, lzma.LZMAError) as error:
-        raise unreadable(path, error) from error
+            _refuse_binary(text, path, line)
+            line += text.count("\n")
+            yield text
 
 
-def unreadable(path: Path, error: Exception) -> UserError:
-    reason = str(getattr(error, "strerror", None) or error).rstrip(".")
-    return UserError(
-        f"cannot read {path}: {reason}. Check that the file is whole, that you may read it, "
-        "and that its name ends as its format requires."
-    )
+def read_lines(path: Path, encoding: str | None) -> Iterator[str]:
+    """Give a file's lines with their line feeds. A line may be longer than a block."""
+    parts = []
+    for block in read_blocks(path, encoding):
+        for part in io.StringIO(block):
+            parts.append(part)
+            if part.endswith("\n"):
+                yield "".join(parts).removeprefix("\ufeff")  # files joined with `cat` keep their marks
+                parts.clear()
+    if parts:
+        yield "".join(parts).removeprefix("\ufeff")
 
 
-def _compression(path: Path) -> str | None:
-    """The compression that a file's name gives. A zip file is a folder, of which fsspec reads one file."""
-    from fsspec.utils import infer_compression
-
-    if path.suffix.lower() == ".zip":
-        return None
-    return infer_compression(path.name)
+def _byte_blocks(path: Path) -> Iterator[bytes]:
+    decompress = DECOMPRESSORS.get(path.suffix.lower(), nullcontext)
+    with path.open("rb") as file, decompress(file) as stream:
+        while block := stream.read(BLOCK):
+            yield block
 
 
-@contextmanager
-def _open_bytes(path: Path) -> Iterator[Any]:
-    """The file, decompressed. `fsspec.open` itself would read a name with `::` or `*` as a URL or a glob."""
-    from fsspec.compression import compr
-
-    compression = _compression(path)
-    with path.open("rb") as file:
-        if compression == "zstd":  # fsspec's reader takes a file that is cut short for a whole one
-            from pyarrow import CompressedInputStream
-
-            yield CompressedInputStream(file, "zstd")
-        else:
-            yield compr[compression](file, mode="rb")
-
-
-def _choose_encoding(path: Path, given: str | None) -> str:
-    with _open_bytes(path) as file:
-        head = file.read(4096)
-    _refuse_other_formats(head, path)
+def _choose_encoding(path: Path, head: bytes, given: str | None) -> str:
+    """Go by the file's first bytes, and then by --encoding. Refuse a file that is no text at all."""
+    if head.startswith(b"PK\x03\x04") and format_suffix(path) in ZIPPED_DOCUMENTS:
+        raise UserError(f"{path} is {ZIPPED_DOCUMENTS[format_suffix(path)]}. {SAVE_AS_TEXT}")
+    for start, description in NOT_TEXT.items():
+        if re.match(start, head):
+            raise UserError(f"{path} is {description}")
     for mark, encoding in BYTE_ORDER_MARKS.items():
         if head.startswith(mark):
             return encoding
     if given is None:
         _refuse_binary(head.decode("latin-1"), path, 1)
-    # --encoding is for the other files: it must not garble the UTF-8 ones in the same folder.
-    return "utf-8" if given is None or _is_utf8_beyond_ascii(path) else given
-
-
-def _is_utf8_beyond_ascii(path: Path) -> bool:
-    with _open_bytes(path) as binary, io.TextIOWrapper(binary, "utf-8") as file:
-        try:
-            return False in {block.isascii() for block in iter(lambda: file.read(BLOCK), "")}
-        except UnicodeDecodeError:
-            return False
-
-
-def _refuse_other_formats(head: bytes, path: Path) -> None:
-    suffix = format_suffix(path)
-    if head.startswith(b"PK\x03\x04") and suffix in ZIPPED_DOCUMENTS:
-        raise UserError(f"{path} is {ZIPPED_DOCUMENTS[suffix]}. {SAVE_AS_TEXT}")
-    for start, description in NOT_TEXT.items():
-        if re.match(start, head):
-            raise UserError(f"{path} is {description}")
+        return "utf-8"
+    try:
+        # --encoding is for the other files: it must not garble the UTF-8 ones in the same folder.
+        if False in set(map(str.isascii, codecs.iterdecode(_byte_blocks(path), "utf-8"))):
+            return "utf-8"
+    except UnicodeDecodeError:
+        pass
+    return given
 
 
 def _refuse_binary(text: str, path: Path, first_line: int) -> None:
-    if "\0" in text:
-        line = first_line + text.count("\n", 0, text.index("\0"))
+    before, nul, _ = text.partition("\0")
+    if nul:
+        line = first_line + before.count("\n")
         raise UserError(
             f"{path}, line {line}: a NUL byte, so this looks like a binary file. Unpack it or save it as "
             "text first. If it is UTF-16 with no byte-order mark, pass --encoding utf-16-le or utf-16-be."
         )
-
-
-def _first_bad_byte(path: Path, encoding: str) -> tuple[int, int]:
-    """The line and the offset of the first byte that cannot be decoded."""
-    decoder = codecs.getincrementaldecoder(encoding)()
-    line, offset = 1, 0
-    with _open_bytes(path) as file:
-        try:
-            for block in iter(lambda: file.read(BLOCK), b""):
-                line += block.count(b"\n")
-                offset += len(block)
-                decoder.decode(block)
-            decoder.decode(b"", final=True)
-        except UnicodeDecodeError as error:
-            unread = error.object[error.start :]
-            line -= unread.count(b"\n")
-            offset -= len(unread)
-    return line, offset

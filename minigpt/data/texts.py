@@ -1,85 +1,68 @@
-"""Documents of any size, copied to disk once so that they can be split and read again in constant memory."""
+"""Documents of any size. They are copied to disk once, and then split and read again in constant memory."""
 
 import codecs
 import re
+import tempfile
+import weakref
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
-from pathlib import Path
-from typing import BinaryIO, NamedTuple
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 
-from minigpt.data.cache import OFFSET, sync
+from minigpt.data.cache import write_documents
+from minigpt.support.files import cache_folder
 
 PIECE_BYTES = 1 << 16
 
 # Tokenizers start a new token where white space follows a word, so a cut there changes no token.
 LAST_WORD_ENDS = (re.compile(r".*\S(?= )", re.DOTALL), re.compile(r".*\S(?=[\t\n\u3000])", re.DOTALL))
-BOUNDARY = re.compile(rb"[^\n]*\n|[^ ]* |[\x80-\xbf]*")  # the end of a line, a word or a character
+
+Labelled = TypeVar("Labelled", bound=tuple)  # some text, and then what is known about it
 
 
 class Piece(NamedTuple):
-    """Some text of a document. A long document travels as many pieces, so it is never held whole."""
+    """A piece is some text of a document. A long document travels as many, so it is never held whole."""
 
     text: str
     starts_document: bool = True
 
 
+class ScratchFile:
+    """This file is on the cache's disk, but has no name there. It is gone as soon as nothing refers to it."""
+
+    def __init__(self) -> None:
+        cache_folder().mkdir(parents=True, exist_ok=True)
+        self.stream = tempfile.TemporaryFile(dir=cache_folder())  # noqa: SIM115 (the next line closes it)
+        weakref.finalize(self, self.stream.raw.close)
+
+    def read(self, start: int, end: int) -> bytes:
+        self.stream.seek(start)
+        return self.stream.read(end - start)
+
+
 @dataclass(frozen=True, eq=False)
 class Texts:
-    """Documents, as ranges of bytes in one UTF-8 file."""
+    """Document i is the bytes from starts[i] to ends[i] of a UTF-8 file. So a split copies no text."""
 
-    path: Path
+    file: ScratchFile
     starts: np.ndarray
     ends: np.ndarray
 
-    @classmethod
-    def write(cls, pieces: Iterable[Piece], folder: Path) -> "Texts":
-        folder.mkdir(exist_ok=True)
-        with (folder / "text").open("wb") as text, (folder / "offsets").open("wb") as offsets:
-            size = 0
-            for piece in pieces:
-                if piece.starts_document:
-                    offsets.write(OFFSET.pack(size))
-                size += text.write(piece.text.encode())
-            offsets.write(OFFSET.pack(size))
-            sync(text, offsets)
-        return cls.open(folder)
-
-    @classmethod
-    def open(cls, folder: Path) -> "Texts":
-        return cls.between(folder / "text", np.fromfile(folder / "offsets", OFFSET.format))
-
-    @classmethod
-    def between(cls, path: Path, offsets: np.ndarray) -> "Texts":
-        return cls(path, offsets[:-1], offsets[1:])
+    @staticmethod
+    def write(pieces: Iterable[Piece]) -> "Texts":
+        file = ScratchFile()
+        offsets = write_documents(((text.encode(), starts) for text, starts in pieces), file.stream)
+        return Texts(file, offsets[:-1], offsets[1:])
 
     def __getitem__(self, chosen: np.ndarray) -> "Texts":
-        return Texts(self.path, self.starts[chosen], self.ends[chosen])
+        return Texts(self.file, self.starts[chosen], self.ends[chosen])
 
-    def joined(self, other: "Texts") -> "Texts":
-        """With other documents of the same file, all in the file's order."""
-        both = Texts(self.path, np.append(self.starts, other.starts), np.append(self.ends, other.ends))
-        return both[np.argsort(both.starts)]
-
-    def in_passages(self, size: int) -> tuple["Texts", np.ndarray]:
-        """The documents cut into passages of `size` bytes or more, and the document of each passage."""
-        cuts = []
-        with self.path.open("rb") as file:
-            for start, end in self[self.sizes() >= 2 * size].ranges():
-                for position in range(start + size, end - size + 1, size):
-                    file.seek(position)
-                    boundary = BOUNDARY.match(file.read(100))
-                    cuts.append(position + (boundary.end() if boundary else 0))
-        inner = np.array(cuts, np.int64)
-        starts, ends = np.sort(np.append(self.starts, inner)), np.sort(np.append(self.ends, inner))
-        return Texts(self.path, starts, ends), np.searchsorted(self.starts, starts, side="right") - 1
-
-    def count(self) -> int:
+    def __len__(self) -> int:
         return len(self.starts)
 
     def sizes(self) -> np.ndarray:
-        """The bytes of each document."""
+        """Count the bytes of each document."""
         return self.ends - self.starts
 
     def size(self) -> int:
@@ -88,29 +71,27 @@ class Texts:
     def ranges(self) -> Iterator[tuple[int, int]]:
         return zip(map(int, self.starts), map(int, self.ends), strict=True)
 
-    def documents(self) -> Iterator[Iterable[str]]:
-        """Each document, a long one in pieces that are cut between words. Read one before taking the next."""
-        with self.path.open("rb") as file:
-            for start, end in self.ranges():
-                file.seek(start)
-                if end - start <= PIECE_BYTES:
-                    yield [file.read(end - start).decode()]
-                else:
-                    yield _in_pieces(file, end - start)
+    def with_ranges(self, ranges: Iterable[tuple[int, int]]) -> "Texts":
+        """Take other parts of the same file as the documents, each given as (start, end)."""
+        starts, ends = np.fromiter(ranges, (np.int64, 2)).T
+        return Texts(self.file, starts, ends)
+
+    def document(self, start: int, end: int) -> Iterator[str]:
+        """Read one document. A long one comes in several strings, which are cut between words."""
+        decoder = codecs.getincrementaldecoder("utf-8")()
+        rest = ""
+        while end - start > PIECE_BYTES:
+            text = rest + decoder.decode(self.file.read(start, start + PIECE_BYTES))
+            cut = _last_word_end(text, len(rest))
+            yield text[:cut]
+            rest = text[cut:]
+            start += PIECE_BYTES
+        yield rest + decoder.decode(self.file.read(start, end))
 
     def pieces(self) -> Iterator[Piece]:
-        for document in self.documents():
-            for number, text in enumerate(document):
-                yield Piece(text, starts_document=number == 0)
-
-
-def _in_pieces(file: BinaryIO, size: int) -> Iterator[str]:
-    decoder, rest = codecs.getincrementaldecoder("utf-8")(), ""
-    for left in range(size, 0, -PIECE_BYTES):
-        text = rest + decoder.decode(file.read(min(PIECE_BYTES, left)))
-        cut = len(text) if left <= PIECE_BYTES else _last_word_end(text, len(rest))
-        yield text[:cut]
-        rest = text[cut:]
+        for start, end in self.ranges():
+            for number, text in enumerate(self.document(start, end)):
+                yield Piece(text, number == 0)
 
 
 def _last_word_end(text: str, earliest: int) -> int:
@@ -121,7 +102,7 @@ def _last_word_end(text: str, earliest: int) -> int:
 
 
 def limited(pieces: Iterable[Piece], megabytes: float | None) -> Iterator[Piece]:
-    """The first so many megabytes of text."""
+    """Pass on the first so many megabytes of text, and read no further."""
     if megabytes is None:
         yield from pieces
         return
@@ -129,8 +110,23 @@ def limited(pieces: Iterable[Piece], megabytes: float | None) -> Iterator[Piece]
     for piece in pieces:
         encoded = piece.text.encode()
         if len(encoded) >= room:
-            if last := encoded[:room].decode(errors="ignore"):  # leaves out half a character
+            if last := encoded[:room].decode(errors="ignore"):  # which leaves out half a character
                 yield Piece(last, piece.starts_document)
             return
         room -= len(encoded)
         yield piece
+
+
+def batches(items: Iterable[Labelled], length: float) -> Iterator[list[Labelled]]:
+    """Group tuples that each begin with some text. A group ends once it has this length of text."""
+    batch = []
+    total = 0
+    for item in items:
+        batch.append(item)
+        total += len(item[0])
+        if total >= length:
+            yield batch
+            batch = []
+            total = 0
+    if batch:
+        yield batch

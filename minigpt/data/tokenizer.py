@@ -25,7 +25,7 @@ BYTE_FALLBACK_TOKEN = re.compile(r"<0x[0-9A-F]{2}>")
 
 @dataclass(frozen=True)
 class Origin:
-    """What a pretrained checkpoint says of its tokens, beside tokenizer.json. An export says it again."""
+    """A pretrained checkpoint says this of its tokens, beside tokenizer.json. An export says it again."""
 
     token_ids: dict[str, Any]  # config.json's bos_token_id, eos_token_id and pad_token_id
     end_ids: list[int]  # at which generation stops, with the one that ends a document first
@@ -37,7 +37,7 @@ class Origin:
 
 
 class Tokenizer:
-    """A `tokenizers` tokenizer that has a start token and never drops text."""
+    """This wraps a tokenizer of the `tokenizers` library. It has a start token, and never drops text."""
 
     def __init__(self, backend: tokenizers.Tokenizer, start_token: str | None = None) -> None:
         backend.no_truncation()
@@ -50,6 +50,7 @@ class Tokenizer:
         self._backend = backend
         self.start_token, self.start_id = _settle_start_token(backend, start_token)
         self.vocab_size: int = max(backend.get_vocab().values()) + 1
+        self.dtype = np.min_scalar_type(max(self.vocab_size - 1, 256))  # of a stored token: 2 bytes, or 4
         self._special_ids = {i for i, token in backend.get_added_tokens_decoder().items() if token.special}
         self._representable: set[str] = set()
         self.origin: Origin | None = None
@@ -83,12 +84,14 @@ class Tokenizer:
 
     @property
     def expects_start(self) -> bool:
-        """Whether the tokenizer.json puts the start token before every prompt, as Llama's does."""
-        return self.origin.expects_start if self.origin else prepended_token(self._backend) is not None
+        """Some tokenizers put the start token before every prompt, as Llama's does."""
+        if self.origin:
+            return self.origin.expects_start
+        return prepended_token(self._backend) is not None
 
     @property
     def end_id(self) -> int:
-        """What a model is trained to say when a document is over. Our own say the next one's start token."""
+        """A model is trained to say this when a document is over. Our own say the next start token."""
         if self.origin and self.origin.learns_end:
             for token in self.origin.end_ids:
                 if token in self._special_ids:  # a config's default id may stand for a piece of text
@@ -96,24 +99,27 @@ class Tokenizer:
         return self.start_id
 
     def ends_text(self, token: int) -> bool:
-        return token in self.origin.end_ids if self.origin else not self.token_bytes[token]
+        if self.origin:
+            return token in self.origin.end_ids
+        return not self.token_bytes[token]
 
     def encode(self, text: str) -> list[int]:
-        """The ids of the text alone: no start token is added."""
+        """Give the ids of the text alone. No start token is added."""
         return self.encode_batch([text])[0]
 
     def encode_batch(self, texts: list[str]) -> list[list[int]]:
+        """Encode several texts at once, and refuse them if any character would be lost or changed."""
         if unknown := self.unknown_among(set().union(*texts)):
             raise UserError(
-                f"the tokenizer cannot represent {listed(unknown)}. Remove these characters. "
+                f"the tokenizer cannot represent {list_characters(unknown)}. Remove these characters. "
                 "In --data, --drop-unknown does so."
             )
         if self._loses_first_space:
-            texts = [" " + text if text.startswith(" ") else text for text in texts]
+            texts = [re.sub("^ ", "  ", text) for text in texts]
         batch = self._ids(texts)
         for ids in batch:
-            if not self._special_ids.isdisjoint(ids):
-                token = self._backend.id_to_token(min(self._special_ids.intersection(ids)))
+            if special := self._special_ids.intersection(ids):
+                token = self._backend.id_to_token(min(special))
                 raise UserError(
                     f"the tokenizer turns part of the text into its special token {token}. "
                     "Use --tokenizer bpe or byte, which represent any text."
@@ -122,32 +128,31 @@ class Tokenizer:
 
     def decode(self, ids: Iterable[int]) -> str:
         """Special tokens stand for no text, so they are left out."""
-        return self._backend.decode([int(i) for i in ids], skip_special_tokens=True)
+        return self._backend.decode(list(map(int, ids)), skip_special_tokens=True)
 
     @cached_property
     def token_bytes(self) -> np.ndarray:
-        """How many bytes of UTF-8 each id stands for. A token may hold just part of a character."""
-        decoder = json.dumps(json.loads(self.to_json())["decoder"], ensure_ascii=False)
-        is_byte_level, has_byte_fallback, marks_spaces = (
-            s in decoder for s in ("ByteLevel", "ByteFallback", "▁")
-        )
+        """Count the bytes of UTF-8 that each id stands for. A token may hold just part of a character."""
+        decoder = str(json.loads(self.to_json())["decoder"])
         lengths = np.zeros(self.vocab_size, np.int64)
         for token, i in self._backend.get_vocab(with_added_tokens=False).items():
-            if is_byte_level:
+            if "ByteLevel" in decoder:
                 lengths[i] = len(token)  # each byte is spelled as one printable character
-            elif has_byte_fallback and BYTE_FALLBACK_TOKEN.fullmatch(token):
+            elif "ByteFallback" in decoder and BYTE_FALLBACK_TOKEN.fullmatch(token):
                 lengths[i] = 1
+            elif "▁" in decoder:
+                lengths[i] = len(token.replace("▁", " ").encode())
             else:
-                lengths[i] = len((token.replace("▁", " ") if marks_spaces else token).encode())
-        for i, added in self._backend.get_added_tokens_decoder().items():
-            lengths[i] = 0 if added.special else len(self.decode([i]).encode())
+                lengths[i] = len(token.encode())
+        for i in self._backend.get_added_tokens_decoder():
+            lengths[i] = len(self.decode([i]).encode())  # which is 0 for a special token
         return lengths
 
     def _ids(self, texts: list[str]) -> list[list[int]]:
         return [encoding.ids for encoding in self._backend.encode_batch_fast(texts, add_special_tokens=False)]
 
     def unknown_among(self, characters: set[str]) -> list[str]:
-        """`tokenizers` silently skips what its vocabulary lacks, so each new character is tried."""
+        """Find those that would be lost. The library skips them silently, so each new one is tried."""
         self._representable.update(filter(self._survives, characters - self._representable))
         return sorted(characters - self._representable)
 
@@ -160,27 +165,29 @@ class Tokenizer:
 
 
 def parsed(text: str) -> tokenizers.Tokenizer:
-    """From the text of a tokenizer.json."""
+    """Make the library's own tokenizer from the text of a tokenizer.json."""
     backend = tokenizers.Tokenizer.from_str(text)
     if getattr(backend.model, "unk_token", None) == NO_SUCH_TOKEN:  # `Tokenizer` names such characters itself
         backend.model.unk_token = None
     return backend
 
 
-def listed(characters: list[str]) -> str:
-    more = f" and {len(characters) - 10} more" if len(characters) > 10 else ""
-    return ", ".join(f"{c!r} (U+{ord(c):04X})" for c in characters[:10]) + more
+def list_characters(characters: list[str]) -> str:
+    listed = ", ".join(f"{character!r} (U+{ord(character):04X})" for character in characters[:10])
+    if len(characters) > 10:
+        return f"{listed} and {len(characters) - 10} more"
+    return listed
 
 
 def _settle_start_token(backend: tokenizers.Tokenizer, asked: str | None) -> tuple[str, int]:
     """Find or add the start token, such that the saved tokenizer.json gives the same one again."""
     special = {token.content for token in backend.get_added_tokens_decoder().values() if token.special}
-    found = prepended_token(backend) or next((t for t in START_TOKENS if t in special), START_TOKEN)
-    token = asked or found
+    usual = prepended_token(backend) or next((name for name in START_TOKENS if name in special), START_TOKEN)
+    token = asked or usual
     if token not in special:
         backend.add_special_tokens([token])
     start_id = backend.get_vocab()[token]
-    if token != found:
+    if token != usual:
         backend.post_processor = tokenizers.processors.TemplateProcessing(
             single=["start", "$A"], special_tokens=[{"id": "start", "ids": [start_id], "tokens": [token]}]
         )
@@ -188,5 +195,8 @@ def _settle_start_token(backend: tokenizers.Tokenizer, asked: str | None) -> tup
 
 
 def prepended_token(backend: tokenizers.Tokenizer) -> str | None:
+    """Find the special token that this tokenizer puts before a text, if there is one."""
     encoding = backend.encode("a", add_special_tokens=True)
-    return encoding.tokens[0] if encoding.special_tokens_mask[:1] == [1] else None
+    if encoding.special_tokens_mask[:1] == [1]:
+        return encoding.tokens[0]
+    return None

@@ -21,76 +21,14 @@ LONG_WORD = re.compile(r"\w{48,}+|[^\w\s]{48,}+")
 LONG_WORD_CHARACTERS = 2_000_000
 
 
-def train_bpe(train: Texts, vocab_size: int) -> Tokenizer:
-    note(f"Training a BPE vocabulary of {vocab_size:,} tokens")
-    backend = _byte_level(models.BPE())
-    trainer = trainers.BpeTrainer(
-        vocab_size=vocab_size,
-        initial_alphabet=pre_tokenizers.ByteLevel.alphabet(),  # also the bytes that this text lacks
-        special_tokens=[START_TOKEN],
-        show_progress=False,
-    )
-    size = min(train.size(), max(SAMPLE_BYTES, SAMPLE_BYTES_PER_TOKEN * vocab_size))
-    sample = _even_sample(train, size)
-    in_long_words = sum(len(word) for text in _even_sample(train, size) for word in LONG_WORD.findall(text))
-    if in_long_words > LONG_WORD_CHARACTERS:
-        smaller = _even_sample(train, size * LONG_WORD_CHARACTERS // in_long_words)
-        sample = (text[at : at + 1000] for text in smaller for at in range(0, len(text), 1000))
-    backend.train_from_iterator(sample, trainer)
-    tokenizer = Tokenizer(backend)
-    if tokenizer.vocab_size < vocab_size:
-        warn(f"the text is only varied enough for {tokenizer.vocab_size:,} of {vocab_size:,} tokens.")
-    return tokenizer
-
-
-def byte_tokenizer() -> Tokenizer:
-    """The id of a byte is its value."""
-    # ByteLevel spells a printable byte as itself, and the others, in order, as U+0100 and up.
-    alphabet = set(pre_tokenizers.ByteLevel.alphabet())
-    stand_ins = iter(sorted(symbol for symbol in alphabet if ord(symbol) > 255))
-    vocabulary = {chr(byte) if chr(byte) in alphabet else next(stand_ins): byte for byte in range(256)}
-    return Tokenizer(_byte_level(models.BPE(vocabulary, merges=[])))
-
-
-def char_tokenizer(*splits: Texts) -> Tokenizer:
-    """One token for each character that occurs."""
-    alphabet: set[str] = set()
-    for split in splits:
-        for piece in split.pieces():
-            alphabet.update(piece.text)
-    backend = tokenizers.Tokenizer(models.BPE({c: i for i, c in enumerate(sorted(alphabet))}, merges=[]))
-    backend.decoder = decoders.Fuse()
-    return Tokenizer(backend)
-
-
-def word_tokenizer(words: Sequence[str]) -> Tokenizer:
-    """The id of a word is its place in the list. Single letters follow, so that prompts can be checked."""
-    tokens = dict.fromkeys([*words, *sorted(set("".join(word for word in words if word != START_TOKEN)))])
-    backend = tokenizers.Tokenizer(models.BPE({token: i for i, token in enumerate(tokens)}, merges=[]))
-    backend.add_tokens([word for word in words if len(word) > 1 and word != START_TOKEN])
-    backend.decoder = decoders.Fuse()
-    return Tokenizer(backend)
-
-
-def existing_tokenizer(name: str) -> Tokenizer:
-    """From a tokenizer.json, a folder that holds one, or a model on the hub."""
-    location = name.removeprefix("hf:")
-    path = Path(location).expanduser()
-    if path.is_dir():
-        return Tokenizer.load(path / "tokenizer.json")
-    if path.exists() or path.suffix == ".json" or path.is_absolute():
-        return Tokenizer.load(path)
-    from huggingface_hub import hf_hub_download, try_to_load_from_cache
-
-    try:
-        cached = try_to_load_from_cache(location, "tokenizer.json")
-        file = cached if isinstance(cached, str) else hf_hub_download(location, "tokenizer.json")
-    except Exception as error:  # a bad name, no such model, no access or no network
-        raise UserError(
-            f"--tokenizer {name!r} is not bpe, byte, char or a file, and the hub gave no tokenizer.json for "
-            f"it ({type(error).__name__}). Check the name and the network; bpe needs no network."
-        ) from error
-    return Tokenizer.load(file)
+def new_tokenizer(kind: str, vocab_size: int, train: Texts, val: Texts) -> Tokenizer:
+    """Make a bpe, char or byte tokenizer for this text."""
+    if kind == "bpe":
+        return train_bpe(train, vocab_size)
+    if kind == "char":
+        # An alphabet holds no statistics, so nothing leaks, and one rare character must not stop a run.
+        return char_tokenizer(train, val)
+    return byte_tokenizer()
 
 
 def check_vocab_size(vocab_size: int) -> None:
@@ -101,6 +39,50 @@ def check_vocab_size(vocab_size: int) -> None:
         )
 
 
+def train_bpe(train: Texts, vocab_size: int) -> Tokenizer:
+    """Learn a byte-level BPE vocabulary from the text, or from an even sample of a large one."""
+    note(f"Training a BPE vocabulary of {vocab_size:,} tokens")
+    size = min(train.size(), max(SAMPLE_BYTES, SAMPLE_BYTES_PER_TOKEN * vocab_size))
+    sample = _even_sample(train, size)
+    in_long_words = sum(len(word) for text in _even_sample(train, size) for word in LONG_WORD.findall(text))
+    if in_long_words > LONG_WORD_CHARACTERS:
+        smaller = _even_sample(train, size * LONG_WORD_CHARACTERS // in_long_words)
+        sample = (text[at : at + 1000] for text in smaller for at in range(0, len(text), 1000))
+    trainer = trainers.BpeTrainer(
+        vocab_size=vocab_size,
+        initial_alphabet=pre_tokenizers.ByteLevel.alphabet(),  # also the bytes that this text lacks
+        special_tokens=[START_TOKEN],
+        show_progress=False,
+    )
+    backend = _byte_level(models.BPE())
+    backend.train_from_iterator(sample, trainer)
+    tokenizer = Tokenizer(backend)
+    if tokenizer.vocab_size < vocab_size:
+        warn(f"the text is only varied enough for {tokenizer.vocab_size:,} of {vocab_size:,} tokens.")
+    return tokenizer
+
+
+def _even_sample(texts: Texts, size: int) -> Iterator[str]:
+    """Take about `size` bytes from all over the text."""
+    share = size / max(texts.size(), size)
+    seen = taken = 0
+    for text, _ in texts.pieces():
+        if taken <= share * seen:
+            taken += len(text)
+            yield text
+        seen += len(text)
+
+
+def byte_tokenizer() -> Tokenizer:
+    """The id of a byte is its value."""
+    # ByteLevel spells a printable byte as itself, and the others, in order, as U+0100 and up.
+    alphabet = set(pre_tokenizers.ByteLevel.alphabet())
+    vocabulary = {symbol: ord(symbol) for symbol in alphabet if ord(symbol) < 256}
+    others = [byte for byte in range(256) if chr(byte) not in alphabet]
+    vocabulary |= {chr(256 + place): byte for place, byte in enumerate(others)}
+    return Tokenizer(_byte_level(models.BPE(vocabulary, merges=[])))
+
+
 def _byte_level(model: models.Model) -> tokenizers.Tokenizer:
     backend = tokenizers.Tokenizer(model)
     backend.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
@@ -108,12 +90,42 @@ def _byte_level(model: models.Model) -> tokenizers.Tokenizer:
     return backend
 
 
-def _even_sample(texts: Texts, size: int) -> Iterator[str]:
-    """About `size` bytes, taken from all over the text."""
-    share = size / max(texts.size(), size)
-    seen = taken = 0
-    for piece in texts.pieces():
-        if taken <= share * seen:
-            taken += len(piece.text)
-            yield piece.text
-        seen += len(piece.text)
+def char_tokenizer(*splits: Texts) -> Tokenizer:
+    """Each character that occurs gets a token."""
+    alphabet: set[str] = set()
+    for split in splits:
+        for piece in split.pieces():
+            alphabet.update(piece.text)
+    return word_tokenizer(sorted(alphabet))
+
+
+def word_tokenizer(words: Sequence[str]) -> Tokenizer:
+    """The id of a word is its place in the list. Single letters follow, so that prompts can be checked."""
+    ordinary = [word for word in words if word != START_TOKEN]
+    tokens = dict.fromkeys([*words, *sorted(set("".join(ordinary)))])
+    backend = tokenizers.Tokenizer(models.BPE({token: i for i, token in enumerate(tokens)}, merges=[]))
+    backend.add_tokens([word for word in ordinary if len(word) > 1])
+    backend.decoder = decoders.Fuse()
+    return Tokenizer(backend)
+
+
+def existing_tokenizer(name: str) -> Tokenizer:
+    """Load a tokenizer.json, or the one in a folder, or that of a model on the hub."""
+    location = name.removeprefix("hf:")
+    path = Path(location).expanduser()
+    if path.is_dir():
+        return Tokenizer.load(path / "tokenizer.json")
+    if path.exists() or path.suffix == ".json" or path.is_absolute():
+        return Tokenizer.load(path)
+    from huggingface_hub import hf_hub_download, try_to_load_from_cache
+
+    try:
+        file = try_to_load_from_cache(location, "tokenizer.json")
+        if not isinstance(file, str):
+            file = hf_hub_download(location, "tokenizer.json")
+    except Exception as error:  # a bad name, no such model, no access or no network
+        raise UserError(
+            f"--tokenizer {name!r} is not bpe, byte, char or a file, and the hub gave no tokenizer.json for "
+            f"it ({type(error).__name__}). Check the name and the network; bpe needs no network."
+        ) from error
+    return Tokenizer.load(file)

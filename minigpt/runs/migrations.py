@@ -13,12 +13,9 @@ from itertools import islice
 from pathlib import Path
 
 from minigpt.data import Corpus, absolute_source
-from minigpt.data.columns import Reading
-from minigpt.data.folders import NOT_DATA, TEXT_SUFFIXES, find_files, visible_files
-from minigpt.data.formats import TABLE_READERS
-from minigpt.data.local import FileSource
+from minigpt.data.folders import TEXT_SUFFIXES, find_files, is_metadata, visible_files
 from minigpt.data.overlap import Sketch
-from minigpt.data.sources import Selection, Selector, is_on_the_hub, select
+from minigpt.data.sources import Files, Selector, Source, is_on_the_hub, select
 from minigpt.data.textfile import format_suffix, read_lines
 from minigpt.data.tokenizer import Origin, Tokenizer
 from minigpt.runs.records import Json, Report, RunRecord
@@ -161,7 +158,9 @@ def text_as_it_was_read(
         return None
     selectors = [FORMER_SELECTORS[reader]]
     if reader == 1 and settings.text_column is None:  # it guessed, where today's reader asks
-        selectors += map(_select_column, _columns_of(settings))
+        selectors += [
+            _former_selector(_files_as_at_first, text_column=name) for name in _columns_of(settings)
+        ]
     for selector in selectors:
         with suppress(UserError), held_warnings():
             corpus = read(selector)
@@ -198,8 +197,8 @@ def sketch_again(
 def _columns_of(settings: Settings) -> list[str]:
     """The names that may be columns in the run's first table."""
     with suppress(UserError, OSError, ValueError):
-        source = _select_as_at_first(settings.data, settings).source
-        for path in source.files["train"] if isinstance(source, FileSource) else []:
+        files = FORMER_SELECTORS[1](settings.data, settings, False).own_files
+        for path in files.paths["train"] if files else []:
             if format_suffix(path) in (".parquet", ".pq"):
                 from pyarrow.parquet import read_schema
 
@@ -210,45 +209,26 @@ def _columns_of(settings: Settings) -> list[str]:
     return []
 
 
-def _select_column(column: str) -> Selector:
-    def selector(name: str, settings: SourceSettings, by_content: bool = False) -> Selection:
-        return _select_as_at_first(name, settings.replace(text_column=column))
+def _former_selector(files_in: Callable[[str], list[Path]], **changes: str) -> Selector:
+    """Version 1 pooled a folder's files, and passed over the compressed ones that it could not read."""
+
+    def selector(name: str, settings: SourceSettings, by_content: bool) -> Source:
+        settings = settings.replace(**changes)
+        if not (Path(name).is_absolute() and Path(name).is_dir()):  # a corpus's name is never a path
+            return select(name, settings, by_content=False)
+        files = [path for path in files_in(name) if path.suffix.lower() not in (".zst", ".lzma")]
+        return Source(name, Files({"train": files}, settings))
 
     return selector
 
 
-def _select_as_at_first(name: str, settings: SourceSettings, by_content: bool = False) -> Selection:
+def _files_as_at_first(folder: str) -> list[Path]:
     """The first release took no source code from a folder."""
-    if not _is_folder(name):
-        return select(name, settings, by_content=False)
-    files = [
-        path
-        for path in visible_files(Path(name))
-        if format_suffix(path) in (*TEXT_SUFFIXES, *TABLE_READERS)
-        and path.stem.lower() not in NOT_DATA
-        and path.name != "state.json"
-    ]
-    return _of_files(name, settings, files)
+    files = visible_files(Path(folder))
+    return [path for path in files if format_suffix(path) in TEXT_SUFFIXES and not is_metadata(path)]
 
 
-def _select_as_in_version_1(name: str, settings: SourceSettings, by_content: bool = False) -> Selection:
-    if not _is_folder(name):
-        return select(name, settings, by_content=False)
-    return _of_files(name, settings, find_files(name))
-
-
-def _is_folder(source: str) -> bool:
-    return Path(source).is_absolute() and Path(source).is_dir()  # a corpus's name is never a path
-
-
-def _of_files(name: str, settings: SourceSettings, files: list[Path]) -> Selection:
-    """Version 1 passed over the kinds of compressed file that it could not read."""
-    readable = [path for path in files if path.suffix.lower() not in (".zst", ".lzma")]
-    how = Reading(settings.text_column, settings.encoding, settings.max_data_mb)
-    return Selection(name, FileSource({"train": readable}, how))
-
-
-FORMER_SELECTORS: dict[int, Selector] = {1: _select_as_at_first, 2: _select_as_in_version_1}
+FORMER_SELECTORS = {1: _former_selector(_files_as_at_first), 2: _former_selector(find_files)}
 
 
 def restore_origin(

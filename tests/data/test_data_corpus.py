@@ -135,7 +135,7 @@ def test_a_change_is_noticed_even_at_the_same_size_and_date(limit, tmp_path):
 def test_moved_data_is_not_prepared_again(tmp_path, empty_cache, monkeypatch):
     path = saved(tmp_path / "a.json", "ab")
     split(path)
-    monkeypatch.delattr("minigpt.data.corpus.write_store")
+    monkeypatch.delattr("minigpt.data.encoder.write_store")
     assert split(path.rename(tmp_path / "b.json")) == (["a"], ["b"])
 
 
@@ -154,7 +154,7 @@ def test_a_full_disk_leaves_nothing_half_written(tmp_path, empty_cache, monkeypa
     def no_room(*files):
         raise OSError(errno.ENOSPC, "No space left on device")
 
-    monkeypatch.setattr("minigpt.data.cache.sync", no_room)
+    monkeypatch.setattr("minigpt.data.cache._fingerprint", no_room)
     with pytest.raises(UserError, match=r"No space left.*MINIGPT_CACHE"):
         split(saved(tmp_path / "a.json", "ab"))
     assert [file for file in empty_cache.rglob("*") if file.is_file() and file.suffix != ".lock"] == []

@@ -270,6 +270,6 @@ def test_bpe_samples_less_of_a_text_with_no_spaces(tmp_path, monkeypatch):
     monkeypatch.setattr(
         vocabularies, "_even_sample", lambda text, size: sizes.append(size) or sample(text, size)
     )
-    tokenizer = vocabularies.train_bpe(Texts.write([Piece("acgt" * 100_000)], tmp_path / "text"), 260)
+    tokenizer = vocabularies.train_bpe(Texts.write([Piece("acgt" * 100_000)]), 260)
     assert sizes[-1] == 10_000
     assert len(tokenizer.encode("acgt" * 8)) <= 8

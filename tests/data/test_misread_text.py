@@ -12,7 +12,6 @@ import pytest
 import zstandard
 
 from minigpt import UserError
-from minigpt.data.columns import Reading
 from minigpt.data.formats import read_file
 
 RECORDS = [{"id": number, "text": f"Row {number**3} of många."} for number in range(20_000)]
@@ -22,11 +21,11 @@ JSON_LINES = "".join(json.dumps(record) + "\n" for record in RECORDS).encode()
 
 @pytest.fixture
 def read(tmp_path):
-    def documents(name, content, **how):
+    def documents(name, content, text_column=None, encoding=None):
         if isinstance(content, str):
             content = content.encode()
         (tmp_path / name).write_bytes(content)
-        return [piece.text for piece in read_file(tmp_path / name, Reading(**how))]
+        return [piece.text for piece in read_file(tmp_path / name, text_column, encoding)]
 
     return documents
 

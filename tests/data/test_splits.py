@@ -130,6 +130,8 @@ def test_a_single_text_keeps_its_last_tenth_unless_that_is_a_repeat(tmp_path):
     assert split(saved(tmp_path / "b.jsonl", [text, text])) == [[text[:cut]], [text[cut:]]]
     with pytest.raises(minigpt.UserError, match=r"no text is left to validate on.*--val-data"):
         split(saved(tmp_path / "c.jsonl", [text * 3]))
+    with pytest.raises(minigpt.UserError, match="repeats itself"):
+        split(f"{tmp_path / 'c.jsonl'}:validation")
 
 
 def test_a_book_beside_a_note_validates_on_its_last_tenth(tmp_path):

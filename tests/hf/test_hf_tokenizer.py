@@ -59,7 +59,7 @@ def save_with_tokenizer(folder, special_tokens, **settings):
 @pytest.mark.parametrize("family", [{}, {"qk_norm": False}, {"qk_norm": False, "qkv_bias": True}], ids=str)
 @pytest.mark.parametrize("kind", ["bpe", "byte", "char", "imported"])
 def test_transformers_and_a_reload_give_our_ids(tmp_path, kind, family):
-    texts = Texts.write(map(Piece, TEXTS), tmp_path / "texts")
+    texts = Texts.write(map(Piece, TEXTS))
     ours = {
         "bpe": lambda: train_bpe(texts, 280),
         "byte": byte_tokenizer,
@@ -80,7 +80,7 @@ def test_transformers_and_a_reload_give_our_ids(tmp_path, kind, family):
 
 
 def test_an_exported_char_tokenizer_refuses_a_new_character(tmp_path):
-    ours = char_tokenizer(Texts.write([Piece("bcd")], tmp_path / "texts"))
+    ours = char_tokenizer(Texts.write([Piece("bcd")]))
     hf.export(our_model(ours.vocab_size), ours, tmp_path / "out")
     minigpt.export(f"hf:{tmp_path / 'out'}", tmp_path / "again")
     for folder in (tmp_path / "out", tmp_path / "again"):

@@ -124,11 +124,11 @@ def test_no_validation_file_of_sympy_is_a_near_copy_of_training_text(tmp_path):
     chosen = select("sympy-source", SourceSettings())
     assert not [
         path
-        for path in chosen.source.files["train"]
+        for path in chosen.dataset.paths["train"]
         if "tests" in path.parts[-3:] or "generated" in path.name
     ]
-    texts = [Path(path).read_text("utf-8") for path in chosen.source.files["train"]]
+    texts = [Path(path).read_text("utf-8") for path in chosen.dataset.paths["train"]]
     held_out = [spans(text) for text in texts[5::12]]
     trained = set().union(*(spans(text) for number, text in enumerate(texts) if number % 12 != 5))
     assert max(len(one & trained) / len(one) for one in held_out) < 1 / 3
-    assert chosen.train_and_validation(tmp_path)[1].size() == sum(len(t.encode()) for t in texts[5::12])
+    assert chosen.train_and_validation()[1].size() == sum(len(t.encode()) for t in texts[5::12])

@@ -6,7 +6,6 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from minigpt.data.columns import Reading
 from minigpt.data.formats import TABLE_READERS
 from minigpt.data.textfile import format_suffix
 from minigpt.measure.probes.context import Context, Findings, NotApplicable, with_interval
@@ -183,7 +182,7 @@ def _read_pairs(path: Path, encoding: str | None) -> list[tuple[str, str]]:
         errors = []
         for spelling in (name, f"sentence_{name}"):  # the second is BLiMP's
             try:
-                return list(read(path, Reading(spelling, encoding)))
+                return list(read(path, spelling, encoding))
             except UserError as error:
                 errors.append(str(error).removesuffix(" Name one with --text-column."))
         errors.sort(key=lambda error: "there is no column" in error)  # any other cause says more
