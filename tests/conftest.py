@@ -92,6 +92,14 @@ def either_path(request, monkeypatch):
     monkeypatch.setattr("minigpt.kernels.ENABLED", request.param == "kernels")
 
 
+@pytest.fixture
+def blank_figures(monkeypatch):
+    """Drawing takes most of a report's time, so tests that read only its text do without."""
+    from minigpt.report import plots
+
+    monkeypatch.setattr(plots, "as_svg", lambda draw: "<svg/>")
+
+
 @pytest.fixture(scope="session")
 def documents(tmp_path_factory):
     """A folder of 40 made-up documents, each of about 600 bytes."""

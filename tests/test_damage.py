@@ -16,6 +16,7 @@ from hypothesis import strategies as st
 
 import minigpt
 from minigpt import kernels
+from minigpt.kernels import build
 from minigpt.report import writing
 from minigpt.sweep import jobs, session
 
@@ -156,11 +157,15 @@ def test_a_damaged_file(pattern, home, kind, where, order):
 
 
 @pytest.mark.skipif(sys.platform != "linux" or not shutil.which("gcc"), reason="needs Linux and gcc")
-def test_a_kernel_library_that_is_cut_short_is_built_again(tmp_path):
+def test_a_kernel_library_that_is_cut_short_is_built_again(tmp_path, monkeypatch):
     whole = Path(kernels.library()._name)
-    (cut := tmp_path / whole.relative_to(whole.parents[2])).parent.mkdir(parents=True)
+    cut = tmp_path / whole.relative_to(whole.parents[2])
+    cut.parent.mkdir(parents=True)
     cut.write_bytes(whole.read_bytes()[:5000])
-    code = "from minigpt.kernels import library; assert library().tile_size()"
-    subprocess.run(
-        [sys.executable, "-c", code], env=os.environ | {"MINIGPT_CACHE": str(tmp_path)}, check=True
+    monkeypatch.setenv("MINIGPT_CACHE", str(tmp_path))
+    # Compiling takes ten seconds, so a copy of its result stands in for it.
+    monkeypatch.setattr(
+        subprocess, "run", lambda words, **_: shutil.copy(whole, words[words.index("-o") + 1])
     )
+    assert build.library.__wrapped__().tile_size()
+    assert cut.read_bytes() == whole.read_bytes()

@@ -17,7 +17,7 @@ RUNS = ("finished", "sotu", "tuned", "rows", "adapted")
 
 
 @pytest.fixture(params=sorted(path.parent.name for path in RELEASES.glob("*/numbers.json")))
-def numbers(request, tmp_path, monkeypatch):
+def numbers(request, tmp_path, monkeypatch, blank_figures):
     """What the release measured. The test works in a copy of its folders, with an empty cache."""
     lab = shutil.copytree(RELEASES / request.param, tmp_path / "lab")
     for path in lab.rglob("*.json"):
@@ -25,7 +25,9 @@ def numbers(request, tmp_path, monkeypatch):
             path.write_text(text.replace("/lab/", f"{lab.as_posix()}/").rstrip(), "utf-8")
     monkeypatch.chdir(lab)
     monkeypatch.setenv("MINIGPT_CACHE", str(tmp_path / "cache"))
-    monkeypatch.setattr("minigpt.kernels.ENABLED", False)  # or each empty cache would compile them
+    # Each empty cache would compile the kernels, in this process and in a sweep's.
+    monkeypatch.setattr("minigpt.kernels.ENABLED", False)
+    monkeypatch.setenv("MINIGPT_KERNELS", "0")
     return read("numbers.json")
 
 
@@ -52,15 +54,10 @@ def test_a_run_gives_the_logits_that_it_gave(numbers):
 def test_runs_evaluate_to_the_loss_that_they_had_and_stay_as_they_are(numbers):
     for name in RUNS:
         before = contents(name)
-        [row] = minigpt.evaluate(minigpt.load(name), lengths="1x", protocol="chunks", scalings=own(name))[
-            "rows"
-        ]
+        own = read(f"{name}/config.json")["settings"]["rope_scaling"]
+        [row] = minigpt.evaluate(minigpt.load(name), lengths="1x", protocol="chunks", scalings=own)["rows"]
         assert row["loss"] == pytest.approx(numbers["val_loss"][name], abs=1e-5), name
         assert contents(name) == before
-
-
-def own(name):
-    return read(f"{name}/config.json")["settings"]["rope_scaling"]
 
 
 def test_an_interrupted_run_ends_where_it_would_have(numbers):
@@ -68,6 +65,21 @@ def test_an_interrupted_run_ends_where_it_would_have(numbers):
     assert run.summary["val_loss"] == pytest.approx(numbers["val_loss"]["resumed"], abs=1e-5)
     steps = [json.loads(line)["step"] for line in Path("interrupted/metrics.jsonl").read_text().splitlines()]
     assert steps == [1, 2, 3, 4, 5, 6]
+
+
+def test_a_record_that_is_written_again_loses_nothing(numbers):
+    before = read("adapted/config.json") | {"of a later release": [1]}
+    before["hashes"]["test"] = "abc"
+    Path("adapted/config.json").write_text(json.dumps(before))
+    minigpt.train(resume=True, out="adapted", data=shutil.copytree("notes", "moved"))
+
+    after = read("adapted/config.json")
+    assert (before.pop("format_version"), after["format_version"]) == (1, 2)
+    assert (before.pop("settings") | {"data": str(Path("moved").resolve())}).items() <= after[
+        "settings"
+    ].items()
+    assert before.items() <= after.items()
+    assert minigpt.train(resume=True, out="adapted").summary  # which reads the text by its release's rules
 
 
 def test_a_finished_run_is_left_alone_by_resume(numbers):
@@ -84,12 +96,9 @@ def test_an_evaluation_and_a_probe_give_what_they_gave(numbers):
     assert [row["loss"] for row in now["rows"]] == pytest.approx(expected, abs=1e-5)
 
     then = read("finished/probes/*/results.json")["probes"]["order"]["rows"]
-    now = minigpt.probe("finished", probes="order", lengths="1x", samples=2, out="p")["probes"]["order"][
-        "rows"
-    ]
-    assert [row["loss_change"] for row in now] == pytest.approx(
-        [row["loss_change"] for row in then], abs=1e-5
-    )
+    now = minigpt.probe("finished", probes="order", lengths="1x", samples=2, out="p")["probes"]["order"]
+    expected = [row["loss_change"] for row in then]
+    assert [row["loss_change"] for row in now["rows"]] == pytest.approx(expected, abs=1e-5)
 
 
 def test_a_fine_tune_goes_on_from_a_stored_run_and_its_split(numbers):
@@ -120,6 +129,7 @@ def test_a_report_has_every_number_that_it_had(numbers, folders):
     now = reported(minigpt.report(folders, out="again"))
     then = reported(Path("report/report.html"))
     assert then and then <= now
+    assert len(minigpt.results(folders)) == len(Path("again/results.csv").read_text("utf-8").splitlines()) - 1
     assert [contents(folder) for folder in folders] == before
 
 

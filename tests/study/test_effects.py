@@ -77,6 +77,7 @@ def test_a_side_experiment_with_one_seed_is_no_baseline_and_widens_no_interval()
     assert said(side + main)["pos"].startswith(said(main)["pos"])
 
 
+@pytest.mark.usefixtures("blank_figures")
 def test_the_schemes_are_ranked_under_each_other_setting_on_the_seeds_they_share(tmp_path):
     orders = {2: ["rope", "t5", "none"], 4: ["t5", "none", "rope"]}
 
@@ -108,6 +109,7 @@ def test_twins_from_an_earlier_release_do_not_dilute_an_effect():
     assert "22% higher" in said(runs)["rope_theta"]
 
 
+@pytest.mark.usefixtures("blank_figures")
 def test_results_on_another_text_never_pass_for_the_runs_own(tmp_path):
     runs = grid(lambda pos: 0, pos=["rope", "t5"])
     for one in runs:
@@ -137,6 +139,7 @@ def test_a_band_is_as_narrow_as_the_paired_difference():
 @pytest.mark.parametrize(
     ("spread", "band"), [(0.3, "of the paired difference from rope"), (0.001, "of a line's own mean")]
 )
+@pytest.mark.usefixtures("blank_figures")
 def test_bands_are_paired_unless_the_baseline_alone_is_noisy(tmp_path, spread, band):
     runs = [
         run(seed, evaluation(none=[50 * math.exp(seed * (0.3 if pos == "rope" else spread))] * 3), pos=pos)
@@ -169,6 +172,7 @@ def test_a_report_opens_with_the_answer_and_keeps_texts_apart(tmp_path):
         minigpt.report(tmp_path, baseline="pos=t5")
 
 
+@pytest.mark.usefixtures("blank_figures")
 def test_twenty_models_are_drawn_a_few_at_a_time(tmp_path):
     runs = grid(lambda **cell: 0, [0], pos=["none", "sinusoidal", "rope", "alibi", "t5"], layers=[1, 2, 3, 4])
     names = re.findall(r"figures/(perplexity[\w-]+)", report_on(runs, tmp_path))

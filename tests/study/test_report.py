@@ -59,6 +59,7 @@ def test_a_scheme_keeps_its_colour_whatever_stands_beside_it(nasty):
         assert colours - {"#000000"} == {SCHEME_COLOURS["t5"]}
 
 
+@pytest.mark.usefixtures("blank_figures")
 def test_the_reference_report_rebuilds_from_its_results(tmp_path):
     reference = ROOT / "docs" / "study"
     minigpt.report(reference, out=tmp_path)
@@ -66,6 +67,7 @@ def test_the_reference_report_rebuilds_from_its_results(tmp_path):
         assert read(tmp_path, name).rstrip() == read(reference, name).rstrip()
 
 
+@pytest.mark.usefixtures("blank_figures")
 def test_a_perplexity_above_the_vocabulary_is_called_worse_than_guessing(tmp_path):
     runs = [run(0, evaluation(none=(50, 999, 1001)), pos="sinusoidal", vocab_size=1000)]
     text = read(minigpt.report(saved(tmp_path / "one", runs)).parent, "report.md")
@@ -79,6 +81,7 @@ def test_a_name_leaves_out_what_is_usual_on_its_text():
     assert labels == {"learned", "alibi, pos scale 3", "rope", "rope, induction steps 0"}
 
 
+@pytest.mark.usefixtures("blank_figures")
 def test_results_of_an_earlier_auto_are_not_pooled_with_todays(tmp_path):
     def measured(seed, resolved):
         scored, auto = evaluation(auto=[50, 60, 70]), {"scaling": "auto", "resolved": resolved}
@@ -95,6 +98,7 @@ def test_results_of_an_earlier_auto_are_not_pooled_with_todays(tmp_path):
     assert seeds == 2 * [("tempered", "1"), ("auto", "1")]
 
 
+@pytest.mark.usefixtures("blank_figures")
 def test_perplexities_under_other_tokenizers_are_not_compared(tmp_path):
     runs = [run(0, loss=math.log(50)), run(0, pos="none", loss=math.log(5), tokenizer="other")]
     text = read(minigpt.report(saved(tmp_path / "two", runs)).parent, "report.md")
@@ -140,6 +144,7 @@ def test_any_run_folders_make_a_report(rope_run, learned_run, tmp_path, capsys):
     assert str(tmp_path.parent) not in read(tmp_path / "out", "results.json")
 
 
+@pytest.mark.usefixtures("blank_figures")
 def test_far_targets_share_a_basis_only_at_one_training_length(tmp_path):
     def trained_at(context):
         found = evaluation(none=[50, 60, 70]) | {"training_length": context}
@@ -205,13 +210,14 @@ def test_the_page_fits_and_its_slider_turns_the_pairs(width, nasty):
     assert trouble == []
 
 
+@pytest.mark.usefixtures("blank_figures")
 def test_measurements_of_one_run_from_several_places_are_merged(rope_run, tmp_path):
     one, other = (
         shutil.copytree(rope_run, tmp_path / n, ignore=lambda *a: ["evaluations", "probes"]) for n in "ab"
     )
-    minigpt.evaluate(one, lengths="1x", scalings="none")
+    minigpt.evaluate(one, lengths="1x", scalings="none", max_tokens=64)
     minigpt.report(one, out=tmp_path / "old")
-    minigpt.evaluate(other, lengths="2x", scalings="yarn")
+    minigpt.evaluate(other, lengths="2x", scalings="yarn", max_tokens=64)
     for order in ([one, other], [other, tmp_path / "old"], [tmp_path / "old", other, one]):
         minigpt.report(order, out=tmp_path / "new")
         [run] = json.loads(read(tmp_path / "new", "results.json"))["runs"]

@@ -23,7 +23,7 @@ def measured(rope_run, tmp_path_factory):
     """A run's folder, with what `evaluate` and `probe` returned for it."""
     folder = tmp_path_factory.mktemp("results") / "mine"
     shutil.copytree(rope_run, folder, ignore=shutil.ignore_patterns("evaluations", "probes"))
-    evaluated = minigpt.evaluate(folder, lengths=["1x", "2x"], scalings=["none", "yarn"])
+    evaluated = minigpt.evaluate(folder, lengths=["1x", "2x"], scalings=["none", "yarn"], max_tokens=1024)
     probed = minigpt.probe(folder, probes="order", samples=4)
     return folder, evaluated, probed
 
@@ -80,8 +80,9 @@ def test_the_csv_of_a_report_is_the_frame():
     frame = minigpt.results(ROOT / "docs" / "study")
     stored = pandas.read_csv(ROOT / "docs" / "study" / "results.csv", low_memory=False)
     assert list(stored.columns) == list(frame.columns)
-    for column in frame.columns.drop("item"):  # which mixes words with numbers, and so is read as text
-        assert stored[column].dropna().to_dict() == pytest.approx(frame[column].dropna().to_dict()), column
+    # `item` mixes words with numbers, and so is read as text. An empty column has no type.
+    columns = frame.dropna(axis="columns", how="all").columns.drop("item")
+    pandas.testing.assert_frame_equal(stored[columns], frame[columns], check_dtype=False)
 
 
 def test_folders_of_every_kind_and_release_are_read_without_torch(measured):
