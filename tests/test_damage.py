@@ -75,7 +75,7 @@ COMMANDS = {
 
 def in_this_process(state, devices):
     while state.left():
-        jobs._work(job := state.left()[0], "cpu")
+        jobs.do_work(job := state.left()[0], "cpu")
         state.end(job, "")
 
 

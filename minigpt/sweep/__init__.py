@@ -1,1 +1,1 @@
-"""Sweeps: `spec` reads the file, `plan` turns it into `jobs`, and `local` or `slurm` runs them."""
+"""Sweeps. `spec.py` reads the file, `plan.py` turns it into jobs, and `local.py` or `slurm.py` runs them."""

@@ -16,13 +16,13 @@ from minigpt.measure.plan import SAME_TARGETS, default_stride, plan_request
 from minigpt.model.transformer import Transformer
 from minigpt.options import DEFAULT_PROBES, EvaluateOptions, ProbeOptions
 from minigpt.positions.registry import SCHEMES
-from minigpt.runs.folder import read_metrics
+from minigpt.runs.folder import Run, read_metrics
 from minigpt.settings import ModelSettings, Settings
 from minigpt.support.devices import pick_device
 from minigpt.support.errors import UserError
 from minigpt.support.tables import duration, table
 from minigpt.sweep.identity import identity
-from minigpt.sweep.jobs import Job, SweepState
+from minigpt.sweep.jobs import Job
 from minigpt.sweep.plan import Plan
 from minigpt.training.distributed import ProcessGroup
 from minigpt.training.gradients import SummedLoss, compute_gradients
@@ -39,8 +39,9 @@ TIMED_LAYERS = 3
 TIMED_CPU_TOKENS = 2048
 
 
-def work_of(job: Job, s: Settings, steps_done: int = 0) -> float:
-    """Roughly how many operations are left of a job, on a run with these settings."""
+def work_of(job: Job, steps_done: int = 0) -> float:
+    """Roughly how many operations are left of a job."""
+    s = job.model.settings
     if job.kind == "train":
         # The backward pass costs two forward ones.
         tokens = 3 * (s.steps - steps_done) * s.batch_size * s.context + VALIDATION_TOKENS
@@ -115,34 +116,33 @@ def _seconds_per_flop(s: Settings, device: torch.device) -> float:
         torch.set_num_threads(threads)
 
 
-def preview(plan: Plan, state: SweepState, device_name: str, at_once: int) -> dict[str, Any]:
+def preview(plan: Plan, left: list[Job], device_name: str, at_once: int) -> dict[str, Any]:
     """What --dry-run returns. A time is None if a model is too big to be timed here."""
     device = pick_device(device_name)
-    left = state.left()
     runs = []
     seconds: dict[str, float] = {}  # by job
-    for run in [*plan.runs.values(), *plan.models]:
-        jobs = [job for job in left if job.run == run.job.run]
-        if not (run.saved or run.job.model):
+    for folder, model in {model.folder: model for model in plan.runs + plan.models}.items():
+        jobs = [job for job in left if job.model.folder == folder]
+        if not (Run.exists(folder) or model.source):
             stage = "new"
-        elif run.job in jobs:
+        elif plan.jobs.get(folder) in jobs:
             stage = "cut off"
         elif jobs:
             stage = "trained"
         else:
             stage = "finished"
-        steps_done = len(read_metrics(run.job.folder)) if run.saved else 0
+        steps_done = len(read_metrics(folder))
         seconds_left = None
         with suppress(UserError):
             for job in jobs:
-                pace = _seconds_per_flop(_timed_shape(run.settings, device), device)
-                seconds[job.name] = START_SECONDS + pace * work_of(job, run.settings, steps_done)
+                pace = _seconds_per_flop(_timed_shape(model.settings, device), device)
+                seconds[job.name] = START_SECONDS + pace * work_of(job, steps_done)
             seconds_left = sum(seconds[job.name] for job in jobs)
         runs.append(
             {
-                "folder": run.job.run,
+                "folder": folder.relative_to(plan.folder).as_posix(),
                 "state": stage,
-                "settings": identity(run.settings, {}, plan.defaults),
+                "settings": identity(model.settings, {}, plan.defaults),
                 "jobs_left": len(jobs),
                 "seconds_left": seconds_left,
             }
@@ -151,7 +151,7 @@ def preview(plan: Plan, state: SweepState, device_name: str, at_once: int) -> di
     if len(seconds) == len(left):
         alone = sum(seconds.pop(job.name) for job in left if job.is_timing)  # each runs by itself
         wait = alone + max([sum(seconds.values()) / at_once, *seconds.values()])
-    return {"title": state.title, "runs": runs, "jobs": at_once, "seconds_left": wait}
+    return {"runs": runs, "jobs": at_once, "seconds_left": wait}
 
 
 def describe_preview(preview: dict[str, Any]) -> str:

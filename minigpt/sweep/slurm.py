@@ -12,13 +12,16 @@ import torch
 
 from minigpt.data.cache import digest
 from minigpt.support.errors import Interrupted, UserError, deferred_signals, note, warn
-from minigpt.sweep.jobs import Job, SweepState, run_job
+from minigpt.sweep.jobs import Job, run_job
 from minigpt.sweep.spec import Slurm
+from minigpt.sweep.state import SweepState
 
 POLL_SECONDS = 5.0
-PATIENCE = 60  # polls in a row that may fail, as they do while a controller restarts
-LATE_POLLS = 12  # that a job's files may take to show here: NFS remembers for a minute that one is absent
-REQUEUES = 100
+PATIENCE = 60  # This many polls in a row may fail, as they do while a controller restarts.
+LATE_POLLS = (
+    12  # A job's files may take this long to show, since NFS remembers for a minute that one is absent.
+)
+REQUEUES = {"train": 100, "evaluate": 3, "probe": 3}
 NO_CAUSE = "Slurm ended it, as it does on scancel and at the limits of time and memory. See slurm/."
 
 
@@ -39,23 +42,43 @@ class ClusterJob:
 def require_slurm() -> None:
     if not find_spec("submitit"):
         raise UserError("--executor slurm needs submitit. Run: pip install 'submitit>=1.5'")
-    if missing := [name for name in ("sbatch", "squeue", "srun") if not shutil.which(name)]:
-        raise UserError(f"{missing[0]} is not on this machine. Use a login node, or --executor local.")
+    for program in ("sbatch", "squeue", "srun"):
+        if not shutil.which(program):
+            raise UserError(f"{program} is not on this machine. Use a login node, or --executor local.")
 
 
 def run_on_slurm(state: SweepState, options: Slurm, device: str) -> None:
-    queued = _queue()
+    """Submit the jobs that are left and not yet in the queue, and wait for all of them."""
+    queue = _queue()
+    ids: dict[Job | None, str] = {job: queue[_label(job)] for job in state.left() if _label(job) in queue}
+    note(f"Submitting {len(state.left()) - len(ids)} jobs. {len(ids)} are in the queue already.")
+    late: Counter[Job] = Counter()
     with deferred_signals() as signals:
-        new = [job for job in state.left() if _label(job) not in queued]
-        note(f"Submitting {len(new)} jobs. {len(state.left()) - len(new)} are in the queue already.")
-        ids = {job.name: queued[_label(job)] for job in state.left() if job not in new}
-        for job in new:
-            if not signals:
+        for job in state.left():
+            if job not in ids and not signals:
                 state.begin(job)
-                ids[job.name] = _submit(job, ids.get(job.after or ""), options, device)
-        _follow(state, signals)
-    if signals:
-        waiting = " ".join(ids[job.name] for job in state.left() if job.name in ids)
+                ids[job] = _submit(job, ids.get(job.after), options, device)
+
+        failed_polls = 0
+        while state.left() and not signals:
+            time.sleep(POLL_SECONDS)
+            try:
+                queue = _queue()
+            except UserError as error:
+                failed_polls += 1
+                if failed_polls > PATIENCE:
+                    raise
+                if failed_polls == 1:
+                    warn(str(error))
+                continue
+            failed_polls = 0
+            for job in state.left():
+                if _label(job) not in queue and state.is_ready(job):
+                    late[job] += 1
+                    if job.seconds() is not None or job.file("failed").exists() or late[job] > LATE_POLLS:
+                        state.end(job, NO_CAUSE)
+    if state.left():
+        waiting = " ".join(ids[job] for job in state.left() if job in ids)
         raise Interrupted(
             "The jobs stay in the queue. To follow them, run the same command again. "
             f"To end them, run: scancel {waiting}",
@@ -63,35 +86,12 @@ def run_on_slurm(state: SweepState, options: Slurm, device: str) -> None:
         )
 
 
-def _follow(state: SweepState, signals: list[int]) -> None:
-    misses = 0
-    late: Counter[str] = Counter()
-    while state.left():
-        time.sleep(POLL_SECONDS)
-        if signals:
-            return
-        try:
-            queued, misses = _queue(), 0
-        except UserError as error:
-            if (misses := misses + 1) > PATIENCE:
-                raise
-            if misses == 1:
-                warn(str(error))
-            continue
-        for job in state.left():
-            if _label(job) not in queued and state.is_ready(job):
-                late[job.name] += 1
-                if job.seconds() is not None or job.cause_of_failure() or late[job.name] > LATE_POLLS:
-                    state.end(job, NO_CAUSE)
-
-
 def _submit(job: Job, after: str | None, options: Slurm, device: str) -> str:
+    """Queue a job to run after the one with that id, and return its own id."""
     import submitit
     from submitit.core.utils import FailedJobError
 
-    executor = submitit.SlurmExecutor(
-        f"{job.sweep}/slurm", max_num_timeout=REQUEUES if job.kind == "train" else 3
-    )
+    executor = submitit.SlurmExecutor(job.sweep / "slurm", max_num_timeout=REQUEUES[job.kind])
     executor.update_parameters(
         **options.model_dump(exclude={"gpus", "timeout_min"}, exclude_none=True),
         time=options.timeout_min,
@@ -100,7 +100,7 @@ def _submit(job: Job, after: str | None, options: Slurm, device: str) -> str:
         dependency=after and f"afterok:{after}",
         stderr_to_stdout=True,
         additional_parameters={"kill-on-invalid-dep": "yes"},  # or a failure's dependants would wait for ever
-        srun_args=[f"--cpus-per-task={options.cpus_per_task}"],  # some releases of srun do not inherit it
+        srun_args=[f"--cpus-per-task={options.cpus_per_task}"],  # Some releases of srun do not inherit it.
     )
     try:
         return executor.submit(ClusterJob(), job, device, options.cpus_per_task).job_id
@@ -111,15 +111,16 @@ def _submit(job: Job, after: str | None, options: Slurm, device: str) -> str:
 
 
 def _label(job: Job) -> str:
-    """Its name in the queue, where another sweep may have the same job."""
-    return f"{job.name}.{digest(job.sweep)[:6]}"
+    """The job's name in the queue, where another sweep may have the same job."""
+    return f"{job.name}.{digest(str(job.sweep))[:6]}"
 
 
 def _queue() -> dict[str, str]:
     """The id of each job that waits or runs, by name. Unlike sacct, squeue needs no accounting database."""
     command = ["squeue", "--all", "--noheader", f"--user={getpass.getuser()}", "--format=%i %j"]
-    # In its own session, so that Ctrl-C does not make it fail.
+    # It has its own session, so that Ctrl-C does not make it fail.
     answer = subprocess.run(command, capture_output=True, text=True, errors="replace", start_new_session=True)
     if answer.returncode:
         raise UserError(f"squeue failed: {' '.join(answer.stderr.split())}. Check that Slurm is running.")
-    return {name: number for number, _, name in (line.partition(" ") for line in answer.stdout.splitlines())}
+    lines = (line.partition(" ") for line in answer.stdout.splitlines())
+    return {name: number for number, _, name in lines}

@@ -11,19 +11,20 @@ import time
 from contextlib import contextmanager
 from pathlib import Path
 
+import loky
 import psutil
 import pytest
 from filelock import FileLock
-from support import ROOT, undo_last_save, weights_file
+from support import undo_last_save, weights_file
 
 import minigpt
 from minigpt import sweep
 from minigpt.cli import main
+from minigpt.report.writing import write_report
 from minigpt.runs.checkpoints import latest_checkpoint
 from minigpt.runs.folder import read_metrics
 from minigpt.sweep import jobs, local, session, slurm
 from minigpt.sweep import plan as sweep_plan
-from minigpt.sweep.identity import local_contents
 from minigpt.training.defaults import todays_defaults
 from minigpt.training.recorder import Recorder
 
@@ -42,11 +43,28 @@ settings = { context = 32, steps = 4, rope_scaling = "linear", save_every = 2 }
 """
 
 
-@pytest.fixture(autouse=True)
-def no_report(monkeypatch, request):
-    """A report takes longer than these sweeps do."""
-    if "report" not in request.node.name:
-        monkeypatch.setattr(session, "_report", lambda state, folder: None)
+def in_this_process(state, devices):
+    while job := local.next_job(state):
+        try:
+            jobs.do_work(job, "cpu")
+            state.end(job, "")
+        except minigpt.UserError as error:
+            state.end(job, str(error))
+
+
+@pytest.fixture(scope="module", autouse=True)
+def quick():
+    """Starting a worker, drawing a plot and writing a report each take longer than these sweeps do."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(session, "run_locally", in_this_process)
+        patch.setattr(session, "write_report", lambda folders, out: (out / "report.html", [], ""))
+        patch.setattr(Recorder, "draw_loss", lambda self: None)
+        yield
+
+
+@pytest.fixture
+def workers(monkeypatch):
+    monkeypatch.setattr(session, "run_locally", local.run_locally)
 
 
 def write(folder, tiny, text, **settings):
@@ -81,9 +99,7 @@ def figures(out):
 def unbroken(tiny, tmp_path_factory):
     folder = tmp_path_factory.mktemp("unbroken")
     file = write(folder, tiny, STUDY)
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(session, "_report", lambda state, folder: None)
-        assert not sweep(file, out=folder / "out", jobs=2)["failures"]
+    assert not sweep(file, out=folder / "out")["failures"]
     return file, folder / "out"
 
 
@@ -94,10 +110,16 @@ def moved(unbroken, tmp_path):
 
 @contextmanager
 def in_training(file, out):
-    """The command, once its first run has taken a new step."""
+    """A script with no main guard, once its first run has taken a new step."""
+    script, here = out.with_name("script.py"), out.with_name("here")
+    script.write_text("import sys, minigpt.cli\nsys.exit(minigpt.cli.main(sys.argv[1:]))")
+    here.mkdir(exist_ok=True)
+    (here / "tokenize.py").write_text("raise RuntimeError('This is no part of Python.')")
     steps = sum(len(read_metrics(folder)) for folder in out.glob("runs/*"))
-    command = [sys.executable, ROOT / "scripts/sweep.py", file, "--out", out, "--jobs", "1"]
-    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True, start_new_session=True) as process:
+    command = [sys.executable, script, "sweep", file, "--out", out, "--jobs", "2"]
+    with subprocess.Popen(
+        command, cwd=here, stderr=subprocess.PIPE, text=True, start_new_session=True
+    ) as process:
         try:
             while sum(len(read_metrics(folder)) for folder in out.glob("runs/*")) <= steps:
                 assert process.poll() is None, process.stderr.read()
@@ -107,7 +129,7 @@ def in_training(file, out):
             process.kill()
 
 
-def test_a_sweep_that_is_stopped_and_killed_ends_with_the_same_results(unbroken, tmp_path):
+def test_a_sweep_that_is_stopped_and_killed_ends_with_the_same_results(unbroken, workers, tmp_path):
     file, out = unbroken[0], tmp_path / "out"
     with in_training(file, out) as process:
         os.killpg(process.pid, signal.SIGINT)  # as a terminal sends Ctrl-C
@@ -118,16 +140,17 @@ def test_a_sweep_that_is_stopped_and_killed_ends_with_the_same_results(unbroken,
     assert not json.loads((out / "sweep.json").read_bytes())["failures"]
 
     with in_training(file, out) as process:
-        workers = psutil.Process(process.pid).children(recursive=True)
-        workers[-1].suspend()  # so that the training is still under way at the kill
+        children = psutil.Process(process.pid).children()
+        [worker] = [child for child in children if "popen_loky" in " ".join(child.cmdline())]
+        worker.suspend()  # so that the training is still under way at the kill
         with pytest.raises(minigpt.UserError, match="another sweep is running"):
             sweep(file, out=out)
         process.kill()
         process.wait()
         assert states(file, out) == ["cut off", "new"]
-        workers[-1].resume()
+        worker.resume()
         assert not sweep(file, out=out, jobs=1)["failures"]
-    assert not [worker for worker in workers if worker.is_running() and worker.status() != "zombie"]
+    assert not [child for child in children if child.is_running() and child.status() != "zombie"]
     assert figures(out) == figures(unbroken[1])
     assert [row["step"] for row in read_metrics(run)] == list(range(1, 121))
 
@@ -191,23 +214,25 @@ def test_a_run_that_is_copied_in_is_adopted_if_it_is_the_same(rope_run, tiny, tm
     assert (run["state"], run["folder"]) == ("new", f"runs/{config.parent.name}-2")
 
 
-def test_a_failure_spares_the_rest_and_the_report(tiny, documents, tmp_path, capsys):
+def test_a_failure_spares_the_rest_and_the_report(workers, tiny, documents, tmp_path, capsys):
     missing, out = tmp_path / "late.txt", tmp_path / "out"
     study = f"grid.data = ['{missing}', '{documents}']\nevaluate.lengths = ['1x']\nprobe.probes = ['order']"
-    file = write(tmp_path, tiny, study)
+    file = write(tmp_path, tiny, study, steps=1)
     with pytest.raises(SystemExit) as stop:
-        main(["sweep", str(file), "--out", str(out), "--jobs", "1"])
-    index = json.loads((out / "sweep.json").read_bytes())
+        main(["sweep", str(file), "--out", str(out), "--jobs", "2"])
+    index, printed = json.loads((out / "sweep.json").read_bytes()), capsys.readouterr()
     failed, *skipped = index["failures"]
-    assert stop.value.code == 1 and (out / "report.html").is_file()
+    assert stop.value.code == 1 and f"Report: {out / 'report.html'}" in printed.out
     assert [(run["finished"], len(run["results"])) for run in index["runs"]] == [(False, 0), (True, 2)]
     assert "late.txt" in failed["cause"] and failed["cause"] in (out / failed["log"]).read_text()
     assert [job["cause"] for job in skipped] == [f"skipped, since {failed['job']} did not finish"] * 2
-    assert f"{failed['cause']}\n  Log: {out / failed['log']}" in capsys.readouterr().err
+    assert f"{failed['cause']}\n  Log: {out / failed['log']}" in printed.err
     assert states(file, out) == ["new", "finished"]
 
 
-def test_own_schemes_and_wandb_reach_the_jobs_and_a_dead_job_is_tried_again(tiny, tmp_path):
+def test_own_schemes_and_wandb_reach_the_jobs_and_a_dead_job_is_tried_again(
+    workers, tiny, tmp_path, monkeypatch
+):
     code = tmp_path / "mine.py"
     code.write_text(
         "import os, minigpt\n"
@@ -215,21 +240,38 @@ def test_own_schemes_and_wandb_reach_the_jobs_and_a_dead_job_is_tried_again(tiny
         "@minigpt.register_scheme('fatal')\n"
         "class Fatal(minigpt.Scheme):\n"
         "    def __init__(self, layout):\n"
+        "        print('My last words')\n"
         "        os.kill(os.getpid(), 9) if os.getenv('FATAL') else super().__init__(layout)\n"
     )
     file, out = write(tmp_path, tiny, "grid.pos = ['fatal', 'mine']", steps=2), tmp_path / "my-study"
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setenv("FATAL", "1")
-        outcome = failing_sweep(file, out=out, jobs=1, scheme_file=code, wandb=True)
-        patch.delenv("FATAL")
-        assert [run["finished"] for run in sweep(file, out=out, scheme_file=code)["runs"]] == [True, True]
-        with pytest.raises(minigpt.UserError, match="Give its --scheme-file"):
-            sweep(file, out=out)
+    monkeypatch.delenv("PYTHONUNBUFFERED", raising=False)
+    monkeypatch.setenv("FATAL", "1")
+    outcome = failing_sweep(file, out=out, jobs=1, scheme_file=code, wandb=True)
     [failure], run = outcome["failures"], out / outcome["runs"][1]["folder"]
     assert failure["job"].startswith("fatal") and "was killed" in failure["cause"]
+    assert "My last words" in (out / failure["log"]).read_text()
+    assert outcome["report"]
     [mirror] = run.glob("wandb/offline-run-*/*.wandb")
     assert b"my-study" in mirror.read_bytes()
     assert json.loads((run / "config.json").read_bytes())["settings"]["wandb_group"] == "my-study"
+
+    monkeypatch.delenv("FATAL")
+    monkeypatch.setattr(session, "run_locally", in_this_process)
+    assert [run["finished"] for run in sweep(file, out=out, scheme_file=code)["runs"]] == [True, True]
+    with pytest.raises(minigpt.UserError, match="Give its --scheme-file"):
+        sweep(file, out=out)
+
+
+def test_an_idle_worker_ends_with_its_sweep_and_needs_no_signal(tmp_path):
+    """Windows cannot catch SIGTERM, and loky's workers outlive a parent that is killed."""
+    with loky.ProcessPoolExecutor(1) as pool:
+        with FileLock(tmp_path / "lock") as lock:
+            pool.submit(local._watch_the_sweep, lock.lock_file).result()
+            worker = psutil.Process(pool.submit(os.getpid).result())
+        deadline = time.monotonic() + 60
+        while worker.is_running():
+            assert time.monotonic() < deadline
+            time.sleep(0.01)
 
 
 class Cluster:
@@ -272,7 +314,9 @@ def test_slurm_gets_each_job_once_with_its_dependency(tiny, documents, tmp_path,
     monkeypatch.setattr(slurm, "_queue", cluster.queue)
     monkeypatch.setattr(slurm, "POLL_SECONDS", 0)
     study = f"grid.data = ['{documents}', 'missing.txt']\nevaluate.lengths = ['1x']\n"
-    file = write(tmp_path, tiny, study + "slurm = { partition = 'short', timeout_min = 9, gpus = 1 }")
+    file = write(
+        tmp_path, tiny, study + "slurm = { partition = 'short', timeout_min = 9, gpus = 1 }", steps=1
+    )
     with pytest.raises(KeyboardInterrupt, match="scancel 0 1 2 3"):
         sweep(file, out=tmp_path / "out", executor="slurm")
 
@@ -285,55 +329,46 @@ def test_slurm_gets_each_job_once_with_its_dependency(tiny, documents, tmp_path,
     assert [failure["cause"][:7] for failure in outcome["failures"]] == ["no file", "skipped"]
 
 
-def test_slurm_waits_for_files_that_show_late(tmp_path, monkeypatch):
-    job, looks = jobs.Job("late", "train", str(tmp_path), "run", "run", {}), iter([None] * 5)
-    monkeypatch.setattr(jobs.Job, "seconds", lambda self: next(looks, 1.0))
-    monkeypatch.setattr(slurm, "_queue", dict)
+def test_slurm_waits_for_a_controller_that_restarts_and_for_files_that_show_late(
+    tiny, tmp_path, monkeypatch, capsys
+):
+    submitted, polls = [], iter(range(99))
+
+    def queue():
+        poll = next(polls)
+        if poll in (1, 2):
+            raise minigpt.UserError("squeue failed")
+        if poll == 8:
+            jobs.do_work(*submitted, "cpu")
+        return {}
+
+    monkeypatch.setattr(session, "require_slurm", lambda: None)
+    monkeypatch.setattr(slurm, "_submit", lambda job, *others: submitted.append(job))
+    monkeypatch.setattr(slurm, "_queue", queue)
     monkeypatch.setattr(slurm, "POLL_SECONDS", 0)
-    slurm._follow(state := jobs.SweepState(tmp_path, [job], "", ""), [])
-    assert (state.seconds, state.failures) == ({"late": 1.0}, {})
+    [run] = sweep(write(tmp_path, tiny, "", steps=1), out=tmp_path / "out", executor="slurm")["runs"]
+    assert run["finished"] and capsys.readouterr().err.count("squeue failed") == 1
 
 
 @pytest.mark.skipif(sys.platform == "win32", reason="needs SIGUSR2")
 def test_at_the_time_limit_a_job_saves_before_submitit_queues_it_again(tiny, tmp_path, monkeypatch):
-    job, saved, log = jobs.Job("a", "train", str(tmp_path), "run", "run", tiny.copy()), [], Recorder.log
-    del job.arguments["device"]
-    job.contents.update(local_contents(job.arguments))
-    (tmp_path / "logs").mkdir()
+    saved, log, out = [], Recorder.log, tmp_path / "out"
+
+    def log_then_signal(recorder, row):
+        log(recorder, row)
+        if row["step"] == 7:
+            signal.raise_signal(signal.SIGUSR2)
+
+    monkeypatch.setattr(Recorder, "log", log_then_signal)
     monkeypatch.setattr(os, "dup2", lambda *streams: None)
-    monkeypatch.setattr(
-        Recorder,
-        "log",
-        lambda *a: log(*a) or (a[1]["step"] == 7 and signal.raise_signal(signal.SIGUSR2)),
+    monkeypatch.setattr(session, "run_locally", lambda state, devices: jobs.run_job(*state.left(), "cpu"))
+    before = signal.signal(
+        signal.SIGUSR2, lambda *_: saved.append(latest_checkpoint(*out.glob("runs/*")).step)
     )
-    before = signal.signal(signal.SIGUSR2, lambda *a: saved.append(latest_checkpoint(job.folder).step))
     with pytest.raises(SystemExit):
-        jobs.run_job(job, "cpu")
+        sweep(write(tmp_path, tiny, ""), out=out)
     signal.signal(signal.SIGUSR2, before)
     assert saved == [7]
-
-
-def test_a_worker_stops_with_no_signal_and_no_thread_on_its_stdin(tmp_path):
-    """Windows cannot catch SIGTERM, and hangs in importing scipy while a thread waits on a pipe."""
-    spy = """import sys, threading, time
-class Input:
-    def __iter__(self):
-        print(threading.current_thread().name, file=sys.stderr, flush=True)
-        while True: time.sleep(0.01)
-sys.stdin = Input()
-"""
-    with FileLock(lock := tmp_path / "lock"):
-        worker = subprocess.Popen(
-            [sys.executable, "-c", spy + local.SERVE, "cpu", lock], stderr=subprocess.PIPE
-        )
-        assert worker.stderr.readline().strip() == b"MainThread"
-    assert worker.wait(timeout=60) == 0
-
-
-def test_a_failed_job_raises_once_the_report_is_written(tiny, documents, tmp_path):
-    file = write(tmp_path, tiny, f"grid.data = ['{documents}', 'missing.txt']", steps=1)
-    outcome = failing_sweep(file, out=tmp_path / "out", jobs=1)
-    assert len(outcome["failures"]) == 1 and Path(outcome["report"]).is_file()
 
 
 @pytest.mark.parametrize("trouble", ["moved", "moved, by a relative path", "unreadable"])
@@ -380,7 +415,10 @@ def test_a_folder_keeps_the_defaults_that_it_began_with(tiny, tmp_path, monkeypa
     assert [run["settings"]["steps"] for run in (*old[:2], *new[:2])] == [40, 40, 7, 7]
 
 
-def test_a_sweep_from_flags_evaluates_trains_no_twin_and_prints_its_report(tiny, rope_run, tmp_path, capsys):
+def test_a_sweep_from_flags_evaluates_trains_no_twin_and_prints_its_report(
+    tiny, rope_run, tmp_path, monkeypatch, capsys
+):
+    monkeypatch.setattr(session, "write_report", write_report)
     write(tmp_path, tiny, "", steps=2)
     flags = [
         "--config",
@@ -397,6 +435,7 @@ def test_a_sweep_from_flags_evaluates_trains_no_twin_and_prints_its_report(tiny,
     assert (
         re.search(r"\| none.*baseline", printed.out) and "16×" in printed.out and "steps 150" in printed.out
     )
+    monkeypatch.undo()
     assert main(["sweep", *flags, *grid]) == 0
     assert "with 0 of 7 jobs to do" in capsys.readouterr().err
 

@@ -11,10 +11,9 @@ from minigpt.options import SweepOptions
 from minigpt.presets import read_toml
 from minigpt.settings import Settings
 from minigpt.sweep import identity, local
-from minigpt.sweep.jobs import SweepState
-from minigpt.sweep.local import next_job
 from minigpt.sweep.plan import Plan
 from minigpt.sweep.spec import read_sweep
+from minigpt.sweep.state import SweepState
 from minigpt.training.defaults import todays_defaults
 
 STUDY = """
@@ -50,24 +49,22 @@ partition = "short"
 
 @pytest.fixture
 def plan(tmp_path):
+    """Gives the jobs of a sweep file, by name."""
+
     def of(text):
         (tmp_path / "study.toml").write_text(text)
-        return Plan(
-            read_sweep(read_toml(tmp_path / "study.toml"), SweepOptions(), "study.toml"),
-            tmp_path / "out",
-            None,
-            {},
-        )
+        spec = read_sweep(read_toml(tmp_path / "study.toml"), SweepOptions(), "study.toml")
+        return {job.name: job for job in Plan(spec, tmp_path / "out", SweepOptions()).jobs.values()}
 
     return of
 
 
 def test_a_study_becomes_runs_and_their_measurements(plan):
-    made = plan(STUDY)
-    kinds = {}
-    for run in made.runs.values():
-        s, jobs = run.settings, [job for job in made.jobs.values() if job.run == run.job.run]
-        kinds[s.pos, s.seed, s.init_from and s.rope_scaling] = "".join(sorted(job.kind[0] for job in jobs))
+    jobs, kinds = plan(STUDY).values(), {}
+    for job in jobs:
+        s = job.model.settings
+        run = s.pos, s.seed, s.init_from and s.rope_scaling
+        kinds[run] = "".join(sorted(kinds.get(run, "") + job.kind[0]))
     assert kinds == {
         ("none", 0, None): "et",
         ("none", 1, None): "et",
@@ -77,23 +74,24 @@ def test_a_study_becomes_runs_and_their_measurements(plan):
         **{("rope", seed, "none"): "t" for seed in (0, 1)},
         **{("rope", seed, "linear"): "et" for seed in (0, 1)},
     }
-    for tune in (run for run in made.runs.values() if run.settings.rope_scaling == "linear"):
-        parent = made.jobs[tune.job.after]
-        assert (tune.settings.init_from, tune.settings.seed) == (str(parent.folder), parent.arguments["seed"])
-        assert (tune.settings.rope_factor, tune.settings.dim) == (4, 32)
+    for job in jobs:
+        s = job.model.settings
+        if job.kind == "train" and s.rope_scaling == "linear":
+            assert (s.init_from, s.seed) == (str(job.after.folder), job.after.arguments["seed"])
+            assert (s.rope_factor, s.dim) == (4, 32)
 
 
 def test_groups_alone_make_no_run_at_the_top_and_a_task_gets_its_defaults(plan):
-    [run] = plan('seeds = [3]\n[[group]]\nsettings = { data = "task:copy" }').runs.values()
-    assert run.job.name.startswith("rope-copy-") and run.settings.seed == 3
-    assert run.settings.context < Settings().context
+    [job] = plan('seeds = [3]\n[[group]]\nsettings = { data = "task:copy" }').values()
+    assert job.name.startswith("rope-copy-") and job.arguments["seed"] == 3
+    assert job.arguments["context"] < Settings().context
 
 
 def test_a_name_outlasts_added_axes_seeds_and_session_settings(plan):
-    [name] = plan("[settings]\nsteps = 7").runs
+    [name] = plan("[settings]\nsteps = 7")
     grown = "seeds = [4, 0]\n[settings]\nsave-every = 2\n[grid]\nsteps = [9, 7]\nrope_theta = [10000, 500]"
-    assert name in plan(grown).runs and len(plan(grown).runs) == 8
-    assert name not in plan("[settings]\nsteps = 7\nprecision = 'bf16'").runs
+    assert name in plan(grown) and len(plan(grown)) == 8
+    assert name not in plan("[settings]\nsteps = 7\nprecision = 'bf16'")
 
 
 def test_a_name_outlasts_a_new_setting():
@@ -107,24 +105,24 @@ def test_a_name_outlasts_a_new_setting():
 
 def test_local_text_counts_by_content(plan, documents, tmp_path):
     copy = shutil.copytree(documents, tmp_path / "elsewhere")
-    names = [plan(f"settings.data = '{folder}'").runs.keys() for folder in (documents, copy)]
+    names = [plan(f"settings.data = '{folder}'").keys() for folder in (documents, copy)]
     (copy / "00.txt").write_text("The owl fed the dog.")
-    assert names[0] == names[1] != plan(f"settings.data = '{copy}'").runs.keys()
+    assert names[0] == names[1] != plan(f"settings.data = '{copy}'").keys()
 
 
 def test_a_probe_is_made_again_once_its_pairs_are_edited(plan, tmp_path):
     pairs, names = tmp_path / "pairs.tsv", set()
     for line in ("dog bit man\tman bit dog", "owl saw cat\tcat saw owl"):
         pairs.write_text(line)
-        names |= plan(f"probe.pairs = '{pairs}'").jobs.keys()
+        names |= plan(f"probe.pairs = '{pairs}'").keys()
     assert len(names) == 3  # one training, and two probes
 
 
 def test_auto_is_measured_again_once_it_means_another_scaling(plan, monkeypatch):
     text = "[[evaluate]]\nscalings = ['auto']\n[[evaluate]]\nscalings = ['yarn']"
-    today = plan(text).jobs.keys()
+    today = plan(text).keys()
     monkeypatch.setattr("minigpt.settings.BEST_UNTUNED", "rerope")
-    [changed] = [job for name, job in plan(text).jobs.items() if name not in today]
+    [changed] = [job for name, job in plan(text).items() if name not in today]
     assert changed.arguments["scalings"] == ["auto"]
 
 
@@ -133,7 +131,7 @@ def test_every_shipped_sweep_has_a_plan(plan, path, rope_run):
     offline = path.read_text(encoding="utf-8").replace(
         "hf:HuggingFaceTB/SmolLM-135M", rope_run.folder.as_posix()
     )
-    assert plan(offline).jobs
+    assert plan(offline)
 
 
 @pytest.mark.parametrize(
@@ -142,7 +140,7 @@ def test_every_shipped_sweep_has_a_plan(plan, path, rope_run):
         ("# to do", "is empty"),
         ("seed = 1", "Write seeds"),
         ("sedes = [1]", "Did you mean 'seeds'"),
-        ("seeds = []", "seeds: the list is empty"),
+        ("seeds = []", "seeds is an empty list"),
         ("seeds = [0, true]", "seeds 2: must be a valid integer"),
         ("seeds = [", "not valid TOML"),
         ("title = 3", "title: must be a valid string"),
@@ -170,6 +168,8 @@ def test_every_shipped_sweep_has_a_plan(plan, path, rope_run):
         ("[evaluate]\nencoding = 'cp1252'", "describe --data"),
         ("grid.pos = ['rope', 'alibi']\nprobe.scalings = ['yarn']", 'probe 1: .*"alibi". Add where'),
         ("[probe]\nprobes = ['ordre']", "Did you mean 'order'"),
+        ("[probe]\npairs = [['a b', 'b a']]", "name of a file"),
+        ("[probe]\nwhere = 'rope'", "must be a table"),
         ("[probe]\ndistances = [1, 2]", "that far apart"),
         ("[[group]]\n[[group]]\nprobe.where.pos = 't5'", "group 2: probe 1: `where` matches no run"),
         ("[fine_tune]\nsettings.dim = 48", "fine_tune 1: a fine-tune keeps its parent's shape"),
@@ -195,14 +195,19 @@ def test_a_folder_of_other_things_is_refused(tmp_path):
 
 
 def test_a_timing_runs_last_and_alone(plan, tmp_path):
-    made = plan("seeds = [0, 1]\n[[probe]]\nprobes = ['decoding']\n[[evaluate]]\nwhere.seed = 0")
-    state = SweepState(tmp_path, list(made.jobs.values()), "", "")
+    jobs = plan("seeds = [0, 1]\n[[probe]]\nprobes = ['decoding']\n[[evaluate]]\nwhere.seed = 0")
+    state = SweepState(tmp_path, list(jobs.values()), {})
     first, second, evaluation, timing, _ = state.jobs
-    assert next_job(state, [first]) == second and next_job(state, [first, second]) is None
-    state.seconds |= {first.name: 1, second.name: 1}
-    assert next_job(state, []) == evaluation and next_job(state, [evaluation]) is None
-    state.seconds[evaluation.name] = 1
-    assert next_job(state, []) == timing and next_job(state, [timing]) is None
+
+    def next_beside(*running):
+        state.running = set(running)
+        return local.next_job(state)
+
+    assert next_beside(first) == second and next_beside(first, second) is None
+    state.finished |= {first: 1, second: 1}
+    assert next_beside() == evaluation and next_beside(evaluation) is None
+    state.finished[evaluation] = 1
+    assert next_beside() == timing and next_beside(timing) is None
 
 
 def test_jobs_take_the_gpus_in_turn(monkeypatch):
@@ -213,9 +218,7 @@ def test_jobs_take_the_gpus_in_turn(monkeypatch):
     assert local.slots("cuda:1", 2) == ["cuda:1", "cuda:1"]
 
 
-@pytest.mark.parametrize(("quota", "count"), [("max", 8), ("350000", 3), ("50000", 1)])
-def test_jobs_fill_the_cores_of_a_container(quota, count, monkeypatch, tmp_path):
-    monkeypatch.setattr("os.sched_getaffinity", lambda pid: range(8), raising=False)
-    monkeypatch.setattr(local, "CGROUP", tmp_path)
-    (tmp_path / "cpu.max").write_text(f"{quota} 100000\n")
-    assert local.slots("cpu", None) == ["cpu"] * count
+@pytest.mark.parametrize(("cores", "jobs"), [(3, 3), (512, 128)])
+def test_jobs_fill_the_cores_that_this_process_may_use(cores, jobs, monkeypatch):
+    monkeypatch.setattr("loky.cpu_count", lambda: cores)
+    assert local.slots("cpu", None) == ["cpu"] * jobs
