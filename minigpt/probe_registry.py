@@ -9,7 +9,7 @@ from typing import NamedTuple
 class Probe(NamedTuple):
     """What the rest of minigpt knows of a probe."""
 
-    title: str  # of its table in a report
+    title: str  # of its table where a report shows models side by side
     headline: str  # the metric in that table
     form: str  # the format of that metric
     metrics: tuple[str, ...]  # all that `minigpt.results` keeps

@@ -1,4 +1,5 @@
 import re
+import unicodedata
 
 import pytest
 import torch
@@ -10,6 +11,7 @@ from minigpt.cli import main
 from minigpt.data.vocabularies import byte_tokenizer
 from minigpt.model.transformer import Transformer
 from minigpt.settings import ModelSettings
+from minigpt.support.tables import table
 
 TEXTS = ["The dog bit.", "犬が人を噛んだ", "</script><img src=x onerror=alert(1)>\x1b[31m\n"]
 
@@ -36,6 +38,13 @@ def test_losses_equal_a_direct_computation_and_characters_stay_whole(found, rope
             losses.view(-1, 3).sum(1).tolist(), rel=1e-4
         )
         assert found["texts"][1]["nats"][name] == pytest.approx(losses.sum().item(), rel=1e-5)
+
+
+def test_a_table_lines_up_in_any_script_and_leaves_text_as_it_is(found):
+    totals = found.summary().split("\n\n")[1].splitlines()[1:]
+    widths = {sum(1 + (unicodedata.east_asian_width(c) == "W") for c in line) for line in totals}
+    assert len(widths) == 1 and TEXTS[1] in totals[3]
+    assert table(["", ""], [["1e3", "007"]]).splitlines()[2] == "| 1e3 | 007 |"
 
 
 def test_the_terminal_gets_the_losses_and_no_escape_code(rope_run, capsys, undrawn):
@@ -91,9 +100,8 @@ def test_bad_requests_lose_nothing(learned_run, tmp_path, capsys):
 
 
 @pytest.mark.skipif(not CHROMIUM, reason="needs Chromium on the PATH, or in $CHROMIUM")
-@pytest.mark.parametrize("width", [360, 1280])
 @torch.no_grad()
-def test_the_page_fits_and_its_controls_choose_the_map(width, found, rope_run):
+def test_the_page_fits_and_its_controls_choose_the_map(found, rope_run):
     from playwright.sync_api import sync_playwright
 
     model, tokenizer = minigpt.load(rope_run, "yarn")
@@ -105,20 +113,23 @@ def test_the_page_fits_and_its_controls_choose_the_map(width, found, rope_run):
     weights = (rotation(k)[0, :, 1] @ rotation(q)[0, -1, 1] / 8**0.5).softmax(dim=0)
     key = int(weights.argmax())
 
+    trouble = []
     with sync_playwright() as playwright:
-        browser = playwright.chromium.launch(executable_path=CHROMIUM)
-        page, trouble = browser.new_page(viewport={"width": width, "height": 800}, offline=True), []
+        page = playwright.chromium.launch(executable_path=CHROMIUM).new_page(offline=True)
         page.on("pageerror", trouble.append)
         page.on("dialog", lambda dialog: trouble.append(dialog.dismiss()))
-        page.goto(f"file://{found['page']}")
-        assert page.evaluate("document.documentElement.scrollWidth") <= width
-        for control, index in (("text", 1), ("layer", 1), ("head", 2), ("scaling", 1)):
-            page.select_option(f"#{control}", index=index)
-        assert f"{found['texts'][1]['nats']['yarn']:.2f} nats" in page.inner_text("#texts")
-        assert page.locator("figure:visible").count() == 2
-        scale, cell = page.locator("#map").bounding_box()["width"] / 1216, (1216 - 230) / 22
-        page.click("#map", position={"x": scale * (230 + (key + 0.5) * cell), "y": scale * 21.5 * cell})
-        reading = page.inner_text("#reading")
-    assert reading.startswith("“だ 3/3” at 21") and reading.endswith(f"at {key}.")
-    assert float(re.search(r"([\d.]+)%", reading)[1]) == pytest.approx(100 * float(weights[key]), rel=0.07)
+        for width in (360, 1280):
+            page.set_viewport_size({"width": width, "height": 800})
+            page.goto(f"file://{found['page']}")
+            assert page.evaluate("document.documentElement.scrollWidth") <= width
+            for control, index in (("text", 1), ("layer", 1), ("head", 2), ("scaling", 1)):
+                page.select_option(f"#{control}", index=index)
+            assert f"{found['texts'][1]['nats']['yarn']:.2f} nats" in page.inner_text("#texts")
+            assert page.locator("figure:visible").count() == 2
+            scale, cell = page.locator("#map").bounding_box()["width"] / 1216, (1216 - 230) / 22
+            page.click("#map", position={"x": scale * (230 + (key + 0.5) * cell), "y": scale * 21.5 * cell})
+            reading = page.inner_text("#reading")
+            assert reading.startswith("“だ 3/3” at 21") and reading.endswith(f"at {key}.")
+            percent = float(re.search(r"([\d.]+)%", reading)[1])
+            assert percent == pytest.approx(100 * float(weights[key]), rel=0.07)
     assert trouble == []

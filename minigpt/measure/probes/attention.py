@@ -12,6 +12,10 @@ from minigpt.model.layers import layer_operands
 from minigpt.support.tables import grouped
 
 QUERIES = 8  # the most that are read at each position, ending with it
+DISTANCE = Column("distance", "distance + 1")
+WEIGHT = Column("weight", "weight on one key")
+POSITION = Column("position", "position")
+ENTROPY = Column("entropy", "entropy (nats)", ".2f")
 
 
 def measure(context: Context) -> Findings:
@@ -37,11 +41,7 @@ def _profile(cell: Context) -> Findings:
                 queries = min(QUERIES, 1 + position // 32)
                 weights = attention_weights(operands, slice(position - queries, position))
                 entropy[position] += share * float(torch.special.entr(weights).sum(dim=-1).mean()) / layers
-            # Reverse each of the last queries' rows, and roll it until the query's own key comes first.
-            last_rows = enumerate(weights.mean(dim=(0, 1)).cpu().numpy(), start=1 - queries)
-            by_layer[layer] += share * np.mean(
-                [np.roll(row[::-1], shift) for shift, row in last_rows], axis=0
-            )
+            by_layer[layer] += share * _by_distance(weights)  # which are those of the last position
 
     mean = by_layer.mean(axis=0)
     return {
@@ -61,8 +61,15 @@ def _profile(cell: Context) -> Findings:
     }
 
 
+def _by_distance(weights: torch.Tensor) -> np.ndarray:
+    """The mean weight at each distance, from the last queries' weights [batch, heads, queries, keys]."""
+    rows = weights.mean(dim=(0, 1)).cpu().numpy()
+    # Each row is reversed, and rolled until its query's own key comes first. Later keys have no weight.
+    return np.mean([np.roll(row[::-1], shift) for shift, row in enumerate(rows, 1 - len(rows))], axis=0)
+
+
 def explain(findings: Findings) -> Explanation:
-    rows, trained = findings["rows"], findings["training_length"]
+    rows = findings["rows"]
     longest = [line[-1] for line in grouped(rows).values()]
     first = longest[0]
     meaning = (
@@ -70,36 +77,32 @@ def explain(findings: Findings) -> Explanation:
         f"1× or more ({first['label']}). "
         f"An entropy near {np.log(first['length']):.1f} would be spread evenly."
     )
-    entropy = Column("entropy", "entropy (nats)", ".2f")
     table = row_table(
         rows,
         Column("label", "The last queries"),
         Column("length", "length", ",.0f"),
         Column("mean_distance", "mean distance", ",.0f"),
         Column("share_beyond", "weight 1× or more away", ".1%"),
-        entropy,
+        ENTROPY,
     )
+    return Explanation(meaning, [table], _plots(longest, findings["training_length"]))
 
+
+def _plots(rows: list[Findings], trained: int) -> list[Plot]:
+    """The weight on one key against its distance, and the entropy against the position."""
     points = []
-    for row in longest:
+    for row in rows:
         for point, part in zip(row["by_position"], row["by_distance"], strict=True):
             distance = (part["start"] + part["stop"] + 1) / 2
             weight = part["share"] / (part["stop"] - part["start"])
             points.append(point | {"label": row["label"], "distance": distance, "weight": weight})
     even = [
-        {"label": "even attention", "position": at, "entropy": np.log(at)}
-        for at in grouped(points, "position")
+        point | {"label": "even attention", "entropy": np.log(point["position"])}
+        for point in rows[0]["by_position"]
     ]
-    look = {"yscale": "log", "ylim": (max(1e-7, min(grouped(points, "weight")) / 2), 1)}
-    plots = [
-        Plot(
-            points,
-            Column("distance", "distance + 1", "g"),
-            Column("weight", "weight on one key"),
-            None,
-            trained,
-            look,
-        ),
-        Plot(points + even, Column("position", "position", "g"), entropy, training_length=trained),
+    faintest = max(1e-7, min(point["weight"] for point in points) / 2)
+    look = {"yscale": "log", "ylim": (faintest, 1)}
+    return [
+        Plot(points, DISTANCE, WEIGHT, training_length=trained, look=look),
+        Plot(points + even, POSITION, ENTROPY, training_length=trained),
     ]
-    return Explanation(meaning, [table], plots)

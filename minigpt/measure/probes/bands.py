@@ -83,5 +83,7 @@ def explain(findings: Findings) -> Explanation:
     off = Column("off", "pairs switched off")
     metrics = [metric for metric in METRICS if metric.key in rows[0]]
     return Explanation(
-        meaning, [row_table(rows, off, *metrics)], [Plot(rows, off, metric) for metric in metrics]
+        meaning,
+        [row_table(rows, off, *metrics)],
+        [Plot(rows, off, metric, is_bars=True) for metric in metrics],
     )

@@ -46,5 +46,5 @@ def explain(findings: Findings) -> Explanation:
     worst = max(row["slowdown"] for row in rows)
     meaning = f"With positions, a step takes at most {worst:.2f} times as long. At 1 they cost nothing."
     slowdown = Column("slowdown", "time relative to that without positions")
-    plot = Plot(rows, Column("length", "tokens in the cache", "g"), slowdown, look={"ylim": (0, 1.2 * worst)})
+    plot = Plot(rows, Column("length", "tokens in the cache"), slowdown, look={"ylim": (0, 1.2 * worst)})
     return Explanation(meaning, [table(*pivot(rows, "slowdown", ".2f", "length"))], [plot])

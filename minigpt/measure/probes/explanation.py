@@ -15,7 +15,7 @@ class Column(NamedTuple):
 
     key: str
     title: str = ""
-    form: str = ""  # the format of its numbers. Without one, it holds names
+    form: str = ""  # the format of its numbers. Without one, its values are shown as they are
 
     def cell(self, row: Row) -> str:
         if self.form:
@@ -30,26 +30,27 @@ def row_table(rows: list[Row], *columns: Column) -> str:
 
 
 class Plot(NamedTuple):
-    """y against x, with a line for each label. If x holds names, each row is a bar."""
+    """y against x, with a line for each label on an axis of doublings, or with a bar for each row."""
 
     rows: list[Row]
     x: Column
     y: Column
+    is_bars: bool = False
     chance: float | None = None  # the y of a blind guess
     training_length: int | None = None  # to be marked on x
     look: Row = {}  # noqa: RUF012  Keywords of `Axes.set`, which are only read
 
     def draw(self, axes: Axes) -> None:
-        rows, x, y, chance, training_length, look = self
-        if x.form:
-            figures.plot_lines(axes, rows, x.key, y.key)
-            figures.doubling_axis(axes, x.title)
-        else:
+        rows, x, y, is_bars, chance, training_length, look = self
+        if is_bars:
             heights = [row[y.key] for row in rows]
             bars = axes.bar([row[x.key] for row in rows], heights, color=figures.COLOURS)
             axes.bar_label(bars, [format(height, y.form) for height in heights])
             axes.margins(y=0.2)
             axes.set_ylim(top=1.1 * max(0.5, *heights))  # so that noise around 0 stays small
+        else:
+            figures.plot_lines(axes, rows, x.key, y.key)
+            figures.doubling_axis(axes, x.title)
         if chance:
             axes.axhline(chance, color="grey", linewidth=0.8, label="a blind guess")
         if training_length:

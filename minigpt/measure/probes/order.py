@@ -81,6 +81,7 @@ def shuffled(tokens: np.ndarray, span: int) -> np.ndarray:
 
 
 def relative_change(after: Tensor, before: Tensor) -> Tensor:
+    """How far each vector has moved, as a share of its length."""
     return (after - before).norm(dim=-1) / before.norm(dim=-1)
 
 
@@ -137,5 +138,5 @@ def explain(findings: Findings) -> Explanation:
     ]
     if controls:
         tables.append(table(["Exact controls, on these weights", "relative change", ""], controls))
-    span = Column("span", "shuffled within spans of this many tokens", "g")
+    span = Column("span", "shuffled within spans of this many tokens")
     return Explanation(meaning, tables, [Plot(rows, span, output), Plot(rows, span, loss)])

@@ -36,6 +36,8 @@ SENTENCE_END = re.compile(
 
 
 class Pair(NamedTuple):
+    """A true sentence and a spoilt one. Intervals treat the pairs of one document as one unit."""
+
     good: str
     bad: str
     document: int
@@ -92,6 +94,7 @@ def _losses(cell: Context, texts: list[str]) -> np.ndarray:
 
 
 def _fits(context: Context, pair: Pair) -> bool:
+    """Whether neither sentence is longer than the training length."""
     encoded = context.tokenizer.encode_batch([pair.good, pair.bad])
     return max(map(len, encoded)) <= context.model.settings.context
 
@@ -152,12 +155,12 @@ def explain(findings: Findings) -> Explanation:
     )
     accuracy = Column("accuracy", "good above bad", ".1%")
     if first["distance"]:
-        x = Column("distance", "distance between the swapped words", "g")
-        text = table(*pivot(rows, "accuracy", ".1%", "distance"))
-    else:
-        x = Column("label")
-        text = row_table(rows, x, accuracy, Column("pairs", "pairs"))
-    return Explanation(meaning, [text], [Plot(rows, x, accuracy, chance=0.5)])
+        text = table(*pivot(rows, "accuracy", ".1%", across="distance"))
+        plot = Plot(rows, Column("distance", "distance between the swapped words"), accuracy, chance=0.5)
+    else:  # the user's own pairs
+        text = row_table(rows, Column("label"), accuracy, Column("pairs", "pairs"))
+        plot = Plot(rows, Column("label"), accuracy, is_bars=True, chance=0.5)
+    return Explanation(meaning, [text], [plot])
 
 
 def given_pairs(given: Any, encoding: str | None) -> list[tuple[str, str]] | None:
@@ -166,12 +169,16 @@ def given_pairs(given: Any, encoding: str | None) -> list[tuple[str, str]] | Non
         return None
     if isinstance(given, str):
         return _read_pairs(Path(given).expanduser(), encoding)
-    if not isinstance(given, list | tuple) or {isinstance(p, list | tuple) and len(p) for p in given} != {2}:
-        raise UserError('pairs is a file, or a list such as [("the dog barks", "dog the barks")].')
+    remedy = 'pairs is a file, or a list such as [("the dog barks", "dog the barks")].'
+    if not isinstance(given, list | tuple) or not given:
+        raise UserError(remedy)
+    if not all(isinstance(pair, list | tuple) and len(pair) == 2 for pair in given):
+        raise UserError(remedy)
     return [_checked(f"pair {number}", *pair) for number, pair in enumerate(given, start=1)]
 
 
 def _read_pairs(path: Path, encoding: str | None) -> list[tuple[str, str]]:
+    """The pairs in a table, in any format that `train` reads."""
     remedy = "--pairs takes a CSV, TSV, JSON Lines or Parquet file with the columns good and bad."
     read = TABLE_READERS.get(format_suffix(path))
     if not read or not path.is_file():
@@ -196,6 +203,7 @@ def _read_pairs(path: Path, encoding: str | None) -> list[tuple[str, str]]:
 
 
 def _checked(place: str, good: Any, bad: Any) -> tuple[str, str]:
+    """The two sentences without the spaces around them. `place` says where they stand, for a message."""
     if not all(isinstance(text, str) and text.strip() for text in (good, bad)):
         raise UserError(f"{place}: both sentences must be text, and neither empty.")
     if good.strip() == bad.strip():

@@ -28,10 +28,10 @@ def measure(context: Context) -> Findings:
 
     places = torch.linspace(0, length - 1, min(length, PLACES)).long()
     bins = places * min(BINS, length) // length
-    middles = bins.bincount(places.double()) / bins.bincount()
-    by_batch = [
-        [x[:, places].cpu() for x in layer_states(model, ids)] for ids in context.batches(tokens[:, :-1])
-    ]
+    middles = bins.bincount(places.double()) / bins.bincount()  # each bin's mean position
+    by_batch = []
+    for ids in context.batches(tokens[:, :-1]):
+        by_batch.append([states[:, places].cpu() for states in layer_states(model, ids)])
     rows, totals = [], []
     for layer, batches in enumerate(zip(*by_batch, strict=True)):
         states = torch.cat(batches).double()  # on the CPU, since Apple's GPUs have no float64
@@ -65,7 +65,8 @@ def linear_classifier(fitted: Tensor, classes: Tensor, scored: Tensor) -> Tensor
 
 
 def explain(findings: Findings) -> Explanation:
-    rows, blind = findings["rows"], findings["blind_error"]
+    rows = findings["rows"]
+    blind = findings["blind_error"]
     best = min(rows, key=lambda row: row["error"])
     tied = [str(row["layer"]) for row in rows if not row["behind_best"]]
     if best["behind_best"] is None:
@@ -87,6 +88,4 @@ def explain(findings: Findings) -> Explanation:
     guess = {"layer": "a blind guess", "error": blind, "accuracy": 1 / findings["bins"]}
     table = row_table([*rows, guess], layer, error, accuracy)
     look = {"xscale": "linear", "xticks": range(0, len(rows), 1 + len(rows) // 16), "ylim": (0, None)}
-    return Explanation(
-        meaning, [table], [Plot(rows, layer._replace(form="g"), error, chance=blind, look=look)]
-    )
+    return Explanation(meaning, [table], [Plot(rows, layer, error, chance=blind, look=look)])

@@ -2,6 +2,7 @@
 
 import importlib
 import itertools
+import json
 from dataclasses import replace
 from functools import partial
 from types import ModuleType
@@ -23,13 +24,10 @@ from minigpt.probe_registry import DEFAULT_PROBES, PROBES
 from minigpt.settings import require_few_tokens
 from minigpt.support.devices import seeded
 from minigpt.support.figures import as_png
-from minigpt.support.files import finite
 
 SAMPLES, SAMPLES_IF_LARGE = 32, 4
-PASSAGE_TOKENS, MOST_CALLS = (
-    25,
-    400,
-)  # for the estimate: a usual passage, and the calls in which a cell runs them
+# For the estimate of time: the size of a usual short passage, and the most calls that a cell needs for them.
+PASSAGE_TOKENS, MOST_CALLS = 25, 400
 
 
 class Probed(Results):
@@ -128,11 +126,17 @@ def _findings(name: str, context: Context) -> Findings:
             raise NotApplicable(LACKS_OUR_LAYERS)
         with seeded(context.model.device):
             findings = _module(name).measure(context)
-        if finite(findings) != findings:
-            raise NotApplicable(NOT_FINITE)
+        _require_finite(findings)
     except NotApplicable as reason:
         return {"applies": False, "rows": [], "notes": [str(reason)]}
     return {"applies": True, **findings, "notes": list(dict.fromkeys(context.notes))}
+
+
+def _require_finite(findings: Findings) -> None:
+    try:
+        json.dumps(findings, allow_nan=False)
+    except ValueError as error:
+        raise NotApplicable(NOT_FINITE) from error
 
 
 def _passes(name: str, context: Context, is_large: bool) -> list[Passes]:
@@ -154,6 +158,7 @@ def _passes(name: str, context: Context, is_large: bool) -> list[Passes]:
 
 
 def _plots(results: Probed) -> dict[str, bytes | str]:
+    """The figure of each probe that applies, by the name of its file."""
     return {
         f"{name}.png": as_png(_module(name).explain(findings).figure(), named(results))
         for name, findings in results["probes"].items()

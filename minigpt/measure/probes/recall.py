@@ -39,6 +39,7 @@ class Trial(NamedTuple):
 
 
 def passage_size(trained: int) -> int:
+    """The tokens in a passage: 3/32 of the training length, from 4 to 48."""
     return min(48, max(4, 3 * trained // 32))
 
 
@@ -88,7 +89,7 @@ def trials(cell: Context, distances: list[int] | None = None) -> list[Trial]:
     distances = [distance for distance in distances if distance + size <= cell.length + 1]
     if not distances:
         return []
-    count = max(2, cell.samples)
+    count = max(2, cell.samples)  # a control needs another window
     # The passages are new to the longest windows, so that they are the same at every length.
     longest, documents = replace(cell, length=cell.room or cell.length).windows(count)
     passages = _unseen_passages(cell, longest, len(distances), size)
@@ -99,7 +100,7 @@ def trials(cell: Context, distances: list[int] | None = None) -> list[Trial]:
     endings = np.hstack([passages, np.roll(passages, -1, axis=0)])  # a window's own, and then the next one's
     asked = zip(cell.tensor(prefixes), cell.tensor(endings), strict=True)
     planted, control = np.hsplit(np.array([ending_losses(cell.model, *window) for window in asked]), 2)
-    control = np.roll(control, 1, axis=0)
+    control = np.roll(control, 1, axis=0)  # back to the window that holds those passages
     return [Trial(*columns, documents) for columns in zip(distances, planted.T, control.T, strict=True)]
 
 
@@ -120,7 +121,7 @@ def _unseen_passages(context: Context, windows: np.ndarray, count: int, size: in
     passages = np.zeros((len(windows), count, size), np.int64)
     for number, index in np.ndindex(len(windows), count):
         seen = windows[[number - 1, number]].tobytes()
-        passage = passages[number, index]
+        passage = passages[number, index]  # a view, which each try fills in
         for start in np.random.default_rng([number, index]).integers(len(text) - size + 1, size=200):
             passage[:] = text[start : start + size]
             if context.tokenizer.start_id not in passage and passage.tobytes() not in seen:
