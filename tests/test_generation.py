@@ -50,6 +50,13 @@ def test_pieces_hold_whole_characters_and_stop_at_the_documents_end(rope_run, mo
     assert list(minigpt.generate(model, tokenizer, "a")) == ["é", " ", "日", "🐕"]
 
 
+def test_bytes_that_are_not_utf8_are_shown_and_never_dropped(rope_run, monkeypatch):
+    model, tokenizer = minigpt.load(rope_run)
+    sampled = b"a\xffb\xe7"
+    monkeypatch.setattr(generation, "sample", lambda *arguments: iter(sampled))  # a byte's id is its value
+    assert "".join(minigpt.generate(model, tokenizer, "a")) == sampled.decode(errors="replace")
+
+
 def test_a_learned_table_is_never_overrun(learned_run):
     model, tokenizer = minigpt.load(learned_run)
     assert 0 < len("".join(minigpt.generate(model, tokenizer, "The dog", temperature=0))) <= 10

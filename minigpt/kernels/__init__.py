@@ -140,10 +140,11 @@ def _banded_attention(plain: Callable, operands: Any) -> Tensor:
     biases = [band.bias for band in bands if band.bias is not None]
     if score_mod or v.shape[-1] > LARGEST_HEAD or not kernels_take(*queries, *keys, v, *biases):
         return plain(operands)
+    is_decoding = _is_decoding(queries[0])
     parts: list[tuple[Tensor, Tensor]] = []
     for q, k, band in zip(queries, keys, bands, strict=True):
         inputs = (q, k, v, band.bias, key_bias, Reach(band.start, band.stop, band.since, band.until))
-        if not _is_decoding(q):
+        if not is_decoding:
             out, log_sum = Attention.run(*inputs)
         elif parts and band.damping is None:  # the kernel merges sooner than `merged` does
             out, log_sum = attend_one(*inputs, earlier=parts.pop())

@@ -103,14 +103,15 @@ def attend_one(
     start, stop = _clipped(max(start, keys - until), min(stop, keys - since), keys)
 
     if key_bias is not None:
-        by_distance = (key_bias - key_bias[:, -1:]).flip(1).mT.float()
+        by_distance = (key_bias - key_bias[:, -1:]).flip(1).mT.float()  # a row for each sequence and head
         if bias is not None:
             by_distance = by_distance[..., :stop] + bias[:, :stop]
-        bias = by_distance.flatten(0, 1)  # a row for each head of each sequence
+        bias = by_distance
     bias_rows = bias_width = 0
     if bias is not None:
         bias = bias.contiguous()
-        bias_rows, bias_width = bias.shape
+        *rows, bias_width = bias.shape
+        bias_rows = math.prod(rows)
         if bias_width < stop:
             raise ValueError(f"expected a bias for {stop} distances, not {bias_width}")
 

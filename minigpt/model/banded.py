@@ -53,7 +53,10 @@ class Banded:
         return Banded([band.at(tokens) for band in self.bands], self.content_scores)
 
     def attend(self, x: Tensor, q: Tensor, k: Tensor, v: Tensor, cache: LayerCache | None) -> Tensor:
-        return banded_attention(self.operands(x, q, k, v, cache))[..., : v.shape[-1]]
+        mixed = banded_attention(self.operands(x, q, k, v, cache))
+        if mixed.shape != q.shape:  # the values were widened
+            return mixed[..., : q.shape[-1]]
+        return mixed
 
     def operands(self, x: Tensor, q: Tensor, k: Tensor, v: Tensor, cache: LayerCache | None) -> Operands:
         """Rotate q and k for each band, and put the new keys and values after those in the cache."""

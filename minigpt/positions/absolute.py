@@ -32,6 +32,5 @@ class Learned(Scheme):
 
     def embed(self, x: Tensor, positions: Tensor) -> Tensor:
         # Normalised, so that neither tokens nor positions outgrow the other in training.
-        return x + self.layout.scale * F.rms_norm(
-            F.embedding(positions, self.table), (self.layout.dim,), eps=1e-6
-        )
+        vectors = F.rms_norm(F.embedding(positions, self.table), (self.layout.dim,), eps=1e-6)
+        return x + self.layout.scale * vectors

@@ -62,5 +62,6 @@ class Fox(Scheme):
     def content_scores(self, layer: int, x: Tensor, q: Tensor, k: Tensor, keep: Keep) -> Scores:
         log_f = F.logsigmoid(F.linear(x, self.w[layer]).float() + self.b[layer])
         # The sum grows with the length, and float32 would blur the small steps between near tokens.
-        c = keep("log_f", log_f).cumsum(dim=1, dtype=torch.float32 if x.is_mps else torch.float64)
+        dtype = torch.float32 if x.is_mps else torch.float64  # MPS has no float64
+        c = keep("log_f", log_f).cumsum(dim=1, dtype=dtype)
         return Scores(q, k, key_bias=-c)  # cᵢ is the same for every key, so it cancels in the softmax

@@ -51,7 +51,7 @@ def sliding_window(r: RopeParameters, *, size: int | None = None, sinks: int = 0
 def rerope(r: RopeParameters, *, window: int | None = None) -> FarKeys:
     """ReRoPE (Su, kexue.fm/archives/9708): every offset at or past w counts as w."""
     w = window or max(1, r.train_length // 2)
-    return FarKeys(w, query_position=lambda i: 0 * i + w, key_position=lambda j: 0 * j)
+    return _all_at(offset=w, window=w)
 
 
 def self_extend(r: RopeParameters, *, window: int | None = None, group: int | None = None) -> FarKeys:
@@ -71,13 +71,13 @@ def tempered(r: RopeParameters, *, window: int | None = None, offset: int | None
     N equal keys then weigh N^(1/p) times one, and p is chosen to make that what it was in training. A lone
     peak keeps its whole weight. APE (Yang et al., arXiv 2502.05431) merges its chunks so, with a fixed p.
     """
-    w, at = _window_and_offset(r, window, offset)
+    w, offset = _window_and_offset(r, window, offset)
     in_training = max(2, r.train_length - w)
 
     def power(i: "Tensor") -> "Tensor":
         return (i + 1 - w).clamp(min=in_training).log() / math.log(in_training)
 
-    return FarKeys(w, query_position=lambda i: 0 * i + at, key_position=lambda j: 0 * j, power=power)
+    return _all_at(offset, w)._replace(power=power)
 
 
 def peaks(r: RopeParameters, *, window: int | None = None, offset: int | None = None) -> FarKeys:
@@ -86,14 +86,20 @@ def peaks(r: RopeParameters, *, window: int | None = None, offset: int | None = 
     The first tokens would then often be the best and hide the rest, so they keep a weight of their own.
     A fast pair's phase at one fixed offset is noise, which a blur over the offsets around it averages out.
     """
-    w, at = _window_and_offset(r, window, offset)
+    w, offset = _window_and_offset(r, window, offset)
 
     def power(i: "Tensor") -> "Tensor":
         return 1 + ((i + 1 - w) / (r.train_length - w)).clamp(min=1).log()
 
     blur = min(BLUR, r.train_length // 2)
-    return FarKeys(w, lambda i: 0 * i + at, lambda j: 0 * j, power, blur, sink_offset=(at + w) // 2)
+    return _all_at(offset, w)._replace(power=power, blur=blur, sink_offset=(offset + w) // 2)
+
+
+def _all_at(offset: int, window: int) -> FarKeys:
+    """Every key past the window lies at this one offset from its query."""
+    return FarKeys(window, query_position=lambda i: 0 * i + offset, key_position=lambda j: 0 * j)
 
 
 def _window_and_offset(r: RopeParameters, window: int | None, offset: int | None) -> tuple[int, int]:
+    """The defaults are 3L/4 and L/2."""
     return window or max(1, 3 * r.train_length // 4), offset or max(1, r.train_length // 2)

@@ -41,7 +41,14 @@ def current_run(record: RunRecord) -> RunRecord:
     changes = {"format_version": FORMAT_VERSION, "settings": current_settings(record.settings)}
     if record.format_version == 1:
         changes["reader"] = _reader(record.as_stored())  # so that a rewritten file still tells it
-    return record.model_copy(update=changes)
+    record = record.model_copy(update=changes)
+    # A run of the built-in fox has no code of a user's, and the first release had no such scheme.
+    if record.settings["pos"] == "fox" and (record.code_hash or _reader(record.as_stored()) == 1):
+        warn(
+            "this run has a scheme of your own named fox, as a built-in one now is. Register yours as my-fox."
+        )
+        record.settings["pos"] = "my-fox"
+    return record
 
 
 def update_report(report: Report) -> None:

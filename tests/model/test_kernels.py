@@ -151,6 +151,20 @@ def test_a_bias_for_each_key(queries, cached, window):
     assert_matches_plain(attention, (2, queries, 4, 10), keys, keys, (2, cached + queries, 4))
 
 
+@given(st.integers(1, 40), st.integers(1, 50), st.sampled_from([1, 4]))
+@torch.no_grad()
+def test_one_token_under_both_kinds_of_bias_and_a_damped_band(keys, window, bias_rows):
+    def attention(q, k, v, bias, key_bias):
+        near = Band(bias=bias, stop=window)  # its table ends where it does
+        crowd = Band(start=window, since=3, damping=q.new_full((1,), 1.7))
+        return attend(3 * [q], 3 * [k], v, [near, crowd, Band(start=window, until=3)], key_bias.double())
+
+    generator = torch.Generator().manual_seed(0)
+    shapes = [(2, 1, 4, 10), (2, keys, 2, 10), (2, keys, 2, 10), (bias_rows, window), (2, keys, 4)]
+    tensors = [torch.randn(shape, generator=generator) for shape in shapes]
+    assert_close(attention(*tensors), attention(*(x.double() for x in tensors)).float())
+
+
 @pytest.mark.parametrize("scale", [1, 6])
 def test_attention_matches_torch_even_when_it_is_sharp(scale):
     q, k, v = scale * torch.randn(3, 2, 3, 200, 32, generator=torch.Generator().manual_seed(0))

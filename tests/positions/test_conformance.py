@@ -32,9 +32,9 @@ def test_one_seed_gives_every_scheme_the_same_trunk(pos):
 def test_a_saved_run_loads_as_it_was_trained(pos, tiny, tmp_path):
     run = minigpt.train(**tiny | {"steps": 3}, pos=pos, out=tmp_path / "run")
     weights = latest_checkpoint(run.folder).weights
-    model, _ = minigpt.load(run.folder.rename(tmp_path / "moved"))
+    model, tokenizer = minigpt.load(run.folder.rename(tmp_path / "moved"))
     assert_close(model.state_dict(), weights, within=0)
-    [row] = minigpt.evaluate(tmp_path / "moved", lengths="1x", scalings="none", protocol="chunks")["rows"]
+    [row] = minigpt.evaluate((model, tokenizer), lengths="1x", scalings="none", protocol="chunks")["rows"]
     assert row["loss"] == pytest.approx(
         minigpt.train(resume=True, out=tmp_path / "moved").summary["val_loss"]
     )
@@ -62,8 +62,8 @@ def test_it_overfits_one_batch(pos):
     torch.manual_seed(0)  # for a scheme that draws positions
     model, ids = Transformer(ModelSettings(pos=pos, layers=2, dim=32, context=12), VOCAB), random_ids(13)
     model.to(DEVICE)
-    optimizer = Optimizer(model, RecipeSettings(steps=120, lr=0.02))
-    for step in range(1, 121):
+    optimizer = Optimizer(model, RecipeSettings(steps=60, lr=0.02))
+    for step in range(1, 61):
         model.zero_grad()
         loss = summed_loss(model.hidden(ids[:, :-1]), model.output_weight, ids[:, 1:]) / 24
         loss.backward()
@@ -84,11 +84,11 @@ def test_the_fast_path_and_plain_torch_on_a_cpu_agree_in_values_and_gradients(po
 
 def test_past_the_training_length_it_runs_or_says_why_not(pos):
     model = random_model(pos=pos)
-    if model.scheme.max_length is None:
+    if model.max_length is None:
         assert model(random_ids(100)).isfinite().all()
     else:
-        with pytest.raises(minigpt.UserError, match=f"end at {model.scheme.max_length} tokens"):
-            model(random_ids(model.scheme.max_length + 1))
+        with pytest.raises(minigpt.UserError, match=f"end at {model.max_length} tokens"):
+            model(random_ids(model.max_length + 1))
 
 
 def test_every_parameter_gets_a_gradient(pos):

@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 from minigpt.positions.frequencies import RopeParameters
+from minigpt.positions.rope import inv_freq
 from minigpt.positions.scalings import Scaling
 from minigpt.support.errors import UserError
 
@@ -31,6 +32,10 @@ def spectrum(text, dim=8, trained=64, factor=4, length=256):
 def test_frequencies_match_the_formulas(scaling, frequencies, amplitude):
     assert spectrum(scaling)[0] == pytest.approx(frequencies, rel=2e-5)
     assert spectrum(scaling)[1] == pytest.approx(amplitude, rel=1e-6)
+
+
+def test_scalings_start_from_the_very_frequencies_of_plain_rope():
+    assert np.array_equal(spectrum("none", dim=24)[0], inv_freq(24, 10_000))
 
 
 @pytest.mark.parametrize("scaling", ["linear", "ntk", "dynamic", "yarn", "ntk-by-parts", "llama3"])
@@ -67,6 +72,7 @@ def test_a_scaling_is_written_as_it_is_read(text):
         ("longrope", "needs 4 divisors"),
         ("rerope:window=64", "below the training length"),
         ("llama3:low=4", "low < high"),
+        ("yarn:beta_slow=40", "beta_slow ≤ beta_fast"),
     ],
 )
 def test_a_bad_scaling_names_the_remedy(text, remedy):

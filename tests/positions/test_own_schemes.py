@@ -4,12 +4,12 @@ import sys
 
 import pytest
 import torch
-from support import DEVICE, ROOT, as_flags, random_ids, random_model
+from support import ROOT, as_flags, random_ids, random_model
 
 import minigpt
 from minigpt.cli import main
 from minigpt.positions.own_code import run_scheme_file
-from minigpt.positions.registry import SCHEMES
+from minigpt.positions.registry import SCHEMES, find_scheme
 
 EXAMPLE = str(ROOT / "examples" / "kerple.py")
 
@@ -30,14 +30,8 @@ def test_a_scheme_from_a_file_trains_and_its_run_never_runs_that_file(tiny, tmp_
 
 def test_the_conformance_tests_take_a_users_file(tmp_path):
     (tmp_path / "mine.py").write_text("import minigpt\nminigpt.register_scheme('blank', minigpt.Scheme)\n")
-    command = [
-        "pytest",
-        "tests/positions/test_conformance.py",
-        f"--scheme-file={tmp_path / 'mine.py'}",
-        f"--device={DEVICE}",
-        "-k",
-        "blank and same_trunk",  # one that needs no kernels, which this process would have to compile again
-    ]
+    command = ["pytest", "tests/positions/test_conformance.py", f"--scheme-file={tmp_path / 'mine.py'}"]
+    command += ["-k", "blank and same_trunk"]  # one that needs no kernels, which would be compiled again
     result = subprocess.run([sys.executable, "-m", *command], cwd=ROOT, capture_output=True, text=True)
     assert result.returncode == 0, result.stdout  # and pytest exits with 5 if it selects no test
 
@@ -62,6 +56,22 @@ def test_each_hook_is_called_once_a_pass_or_once_a_layer():
         model(piece, cache)
     scored = [f"scores {layer} of {tokens}" for tokens in (4, 5) for layer in (0, 1)]
     assert calls == ["bands 0", "rotation", "bands 1", *scored]
+
+
+@pytest.mark.parametrize("stored", [{"code_hash": "a" * 64}, {"format_version": 1}])
+def test_an_old_run_of_a_users_own_fox_is_never_taken_for_ours(stored, tiny, tmp_path, capsys):
+    """Its weights fit the built-in scheme here, so that nothing else would refuse them."""
+    path = minigpt.train(**tiny | {"steps": 1}, pos="fox", out=tmp_path).folder / "config.json"
+    minigpt.load(tmp_path)
+    record = {key: value for key, value in json.loads(path.read_text()).items() if key != "reader"}
+    path.write_text(json.dumps(record | stored))
+    with pytest.raises(minigpt.UserError, match=r"'my-fox'.*--scheme-file"):
+        minigpt.load(tmp_path)
+    assert "Register yours as my-fox" in capsys.readouterr().err
+    with pytest.raises(minigpt.UserError, match="built-in"):
+        minigpt.register_scheme("fox", minigpt.Scheme)
+    minigpt.register_scheme("my-fox", find_scheme("fox"))
+    assert minigpt.load(tmp_path)[0].settings.pos == "my-fox"
 
 
 def test_trained_angles_get_a_gradient():
