@@ -14,8 +14,9 @@ import torch
 from minigpt.measure.cost import Passes, fastest_time
 from minigpt.measure.plan import SAME_TARGETS, default_stride, plan_request
 from minigpt.model.transformer import Transformer
-from minigpt.options import DEFAULT_PROBES, EvaluateOptions, ProbeOptions
+from minigpt.options import EvaluateOptions, ProbeOptions
 from minigpt.positions.registry import SCHEMES
+from minigpt.probe_registry import DEFAULT_PROBES
 from minigpt.runs.folder import Run, read_metrics
 from minigpt.settings import ModelSettings, Settings
 from minigpt.support.devices import pick_device

@@ -13,8 +13,8 @@ from filelock import FileLock
 
 import minigpt
 from minigpt.measure.evaluation.display import FILES
-from minigpt.options import PROBES
 from minigpt.positions.own_code import run_scheme_file
+from minigpt.probe_registry import PROBES
 from minigpt.runs.checkpoints import is_whole
 from minigpt.runs.folder import Run
 from minigpt.runs.records import RESULTS, Json, read_results
@@ -66,7 +66,7 @@ class Job:
     @property
     def is_timing(self) -> bool:
         """Whether it measures speed, and so needs the machine to itself."""
-        return "decoding" in self.arguments.get("probes", [])
+        return any(PROBES[name].is_timing for name in self.arguments.get("probes", []))
 
     def file(self, suffix: str) -> Path:
         """Its `log`, its `lock`, or the file that says why it `failed`."""
