@@ -20,13 +20,11 @@ from minigpt.data.sources import BUILT_IN_TOKENIZERS, Selector, select
 from minigpt.data.tasks import find_task
 from minigpt.data.tokenizer import Origin
 from minigpt.runs import migrations
-from minigpt.runs.records import Hashes, Json, RunRecord, Summary, read_record
+from minigpt.runs.records import RESTORE, Hashes, Json, RunRecord, Summary, read_record
 from minigpt.settings import Settings
 from minigpt.support.errors import Damaged, UserError, errors_in
 from minigpt.support.files import PathLike, as_argument, read_json, write_atomically, write_json
 from minigpt.support.lock import FORMAT_VERSION
-
-RESTORE = "Restore it from a copy, or train again with another --out."
 
 
 @dataclass(frozen=True)
@@ -72,10 +70,11 @@ class Run:
             raise UserError(f"{folder} is not a folder. {remedy}")
         if not cls.exists(folder):
             raise UserError(f"{folder} has no config.json. {remedy}")
-        return cls(folder, migrations.current_run(read_record(folder / "config.json", RunRecord, RESTORE)))
+        return cls(folder, migrations.read_run(folder / "config.json"))
 
     @cached_property
     def settings(self) -> Settings:
+        """The record's settings, checked."""
         with errors_in(self.folder / "config.json"):
             return Settings(**self.record.settings)
 
@@ -160,7 +159,7 @@ class Run:
         """Read and split the text of these settings as the run's was. The caller compares the hashes."""
         tokenizer = tokenizer or self.tokenizer()
 
-        def read(selector: Selector) -> Corpus:
+        def read(settings: Settings, selector: Selector) -> Corpus:
             if settings.tokenizer in BUILT_IN_TOKENIZERS and not settings.init_from:
                 with suppress(UserError):
                     corpus = prepare(settings, select=selector)  # as training did, so the cache has it
@@ -168,7 +167,7 @@ class Run:
                         return corpus
             return prepare(settings, tokenizer, select=selector)
 
-        return migrations.text_as_it_was_read(self.record, settings, read) or read(select)
+        return migrations.text_as_it_was_read(self.record, settings, read) or read(settings, select)
 
     def trained_on(self, scored: str | None = None) -> TrainedOn:
         """Return the text that must not be scored. `scored` is the source that is about to be."""
@@ -177,8 +176,8 @@ class Run:
         are_missing = not kept or None in kept
         if are_missing and not find_task(self.settings.data):
             sketches += migrations.sketch_again(self.record, self.settings, scored, self.read_text)
-            parent = Path(self.settings.init_from or self.folder)  # its sketches were to be among them
-            if Run.exists(parent) and not parent.samefile(self.folder):
+            parent = self.settings.init_from
+            if parent and Run.exists(Path(parent)) and not self.folder.samefile(parent):
                 sketches += Run.open(parent).trained_on(scored).sketches
         return TrainedOn(sketches, self.record.hashes.validation)
 

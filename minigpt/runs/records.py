@@ -13,6 +13,7 @@ from minigpt.support.files import read_json
 from minigpt.support.lock import require_known_version
 
 RESULTS = "results.json"  # of an evaluation, a probe or a report
+RESTORE = "Restore it from a copy, or train again with another --out."
 
 Json = dict[str, Any]
 Number = float | None  # JSON has null in place of NaN and infinity
@@ -67,6 +68,7 @@ class RunRecord(Stored):
     trained_on: list[str] = []
     start_token: str
     token_origin: Json | None = None
+    reader: int | None = None  # migrations.py alone reads and sets this
 
 
 class Summary(Record):

@@ -6,7 +6,7 @@ That record is a report's results.json. It is made to be shared, so it holds no 
 import json
 import math
 import os
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
@@ -34,7 +34,7 @@ UNUSED = {"model", "run_id", "folder", "note", "notes", "meaning", "by_distance"
 # These are kept of a run's summary.
 SUMMARY = ("val_loss", "val_bpb", "val_accuracy", "parameters", "train_tokens", "device", "precision")
 
-Folders = PathLike | Sequence[PathLike]
+Folders = PathLike | Iterable[PathLike]
 Measurements = Iterable[tuple[Path, Json]]  # each with the file that it is from
 
 
@@ -42,9 +42,10 @@ def as_paths(folders: Folders) -> list[Path]:
     """Return one folder, or several, as a list."""
     if isinstance(folders, str | os.PathLike):
         folders = [folders]
-    if not folders:
+    paths = [Path(folder).expanduser() for folder in folders]
+    if not paths:
         raise UserError("there is nothing to report on. Give the folders of runs, sweeps or reports.")
-    return [Path(folder).expanduser() for folder in folders]
+    return paths
 
 
 def gather(folders: list[Path]) -> Report:
@@ -73,6 +74,7 @@ def gather(folders: list[Path]) -> Report:
 
 
 def _distinct(items: list[Any]) -> list[Any]:
+    """Drop each item that equals an earlier one. Dicts and records cannot go in a set, but their JSON can."""
     by_content = {json.dumps(item, sort_keys=True, default=dict): item for item in items}
     return list(by_content.values())
 
@@ -127,8 +129,7 @@ def _read(paths: Iterable[Path]) -> Measurements:
 
 
 def _add_report(report: Report, folder: Path) -> None:
-    earlier = read_record(folder / RESULTS, Report, "Run report again on the runs that it came from.")
-    migrations.update_report(earlier)
+    earlier = migrations.read_report(folder / RESULTS)
     report.sweeps += earlier.sweeps
     report.missing += earlier.missing
     report.baseline = report.baseline or earlier.baseline
@@ -173,7 +174,7 @@ def _add_run(report: Report, folder: Path, measurements: Measurements) -> None:
     parent = None
     if record.parent:
         parent = record.parent.id or record.parent.crc32
-    settings = shareable_settings(run.settings.model_dump())
+    settings = shareable_settings(record.settings)
     reported = ReportedRun(
         name=folder.resolve().name,
         id=record.id,

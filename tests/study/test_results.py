@@ -6,6 +6,7 @@ import pstats
 import shutil
 import subprocess
 import sys
+from pathlib import Path
 
 import pandas
 import pytest
@@ -33,7 +34,7 @@ def test_a_row_has_the_settings_of_its_run(measured, rope_run):
     [row] = frame.query("source == 'validation' and metric == 'loss'").to_dict("records")
     assert row["value"] == pytest.approx(rope_run.summary["val_loss"], rel=1e-5)
     assert (row["run"], row["model"], row["seed"], row["steps"]) == ("mine", "rope", 0, 150)
-    assert (row["data"], row["train_precision"]) == (rope_run.settings.data.split("/")[-1], "auto")
+    assert (row["data"], row["train_precision"]) == (Path(rope_run.settings.data).name, "auto")
     assert Settings.model_fields.keys() - EXECUTION <= row.keys()
     assert set(frame.scaling) == {"none", "yarn"}
     assert frame.value.notna().all()
