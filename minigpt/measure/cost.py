@@ -139,6 +139,7 @@ class Work:
         return {name: self.kept[name] for name in self.parts}
 
     def _announce(self) -> None:
+        """Say what is left to do and how long it will take."""
         estimate = self.estimate()
         to_do = "; ".join(self._left())
         if self.kept:

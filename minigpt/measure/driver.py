@@ -56,6 +56,7 @@ class Results(Displayed):
         self._saved_in(folder)
 
     def _saved_in(self, folder: Path | None) -> None:
+        """Record where the results were saved, or that they were not."""
         self["folder"] = folder and str(folder)
 
 
@@ -77,8 +78,12 @@ class Measurement(Subject):
         self.notes: list[str] = []
         if not options.lengths:
             self._fit_default_lengths()
+        self._refuse_the_impossible()
+
+    def _refuse_the_impossible(self) -> None:
+        """Refuse a scaling that the model lacks, and a length that would be run but has no room."""
         for series in self.series:
-            self.model.scaled(series.name)  # which refuses a scaling that transformers lacks
+            self.model.scaled(series.name)  # which raises the error
         for length in reversed(self.lengths):
             if self.model.why_too_long(length):
                 continue
@@ -147,6 +152,7 @@ class Measurement(Subject):
         )
 
     def _code_hash(self) -> str | None:
+        """A hash of the user's own code among the scheme and the scalings, if there is any."""
         names = [self.settings.rope_scaling, *(series.name for series in self.series)]
         return code_hash(self.settings.pos, list(map(self.settings.resolved, names)))
 
@@ -182,6 +188,7 @@ class Measurement(Subject):
         facts = [results[key] for key in ("step", "data_hash", "code_hash", "training_length")]
         cells = [series.keys(self.settings, length) for series in self.series for length in self.lengths]
         hashed: list[object] = [facts, cells, request]
+        # Only unusual choices are added, so that a new option leaves the names of stored results as they are.
         if results["precision"] == "bf16":
             hashed.append("bf16")
         if results["start_token"]:

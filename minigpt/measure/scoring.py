@@ -61,12 +61,10 @@ class Score:
         return float(self.nats.sum() / math.log(2) / max(1, self.bytes.sum()))
 
     def interval(self, baseline: "Score | None" = None) -> tuple[float | None, float | None]:
-        """The interval of the perplexity or, paired by document, of its ratio to the baseline's."""
+        """The interval of the perplexity, or of its ratio to that of a baseline on the same targets."""
         nats = self.nats
         if baseline:
-            if not np.array_equal(self.targets, baseline.targets):
-                return None, None
-            nats = nats - baseline.nats
+            nats = nats - baseline.nats  # which pairs them by document
         _, low, high = mean_interval(nats, self.targets)
         if low is None or high is None:
             return None, None

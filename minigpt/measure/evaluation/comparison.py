@@ -13,6 +13,8 @@ Evaluations = Sequence[dict[str, Any]]  # the results of each model
 
 
 class Metric(NamedTuple):
+    """A metric, and how it is shown."""
+
     key: str  # in a row
     name: str  # in a sentence
     form: str  # the format of its numbers
@@ -32,7 +34,7 @@ def _agree(models: Evaluations, *keys: str) -> bool:
 
 
 def share_a_text(models: Evaluations) -> bool:
-    """Whether all were measured on one text, by the hash of its tokens or, if they have one, its letters."""
+    """Whether all were measured on one text, by the hash of its tokens or of its characters."""
     return _agree(models, "data_hash") or (bool(models[0].get("text_hash")) and _agree(models, "text_hash"))
 
 

@@ -37,6 +37,7 @@ class Evaluation(Results):
     how_to_shorten = "give fewer --lengths (such as 1x 2x), fewer --scalings, or --max-tokens 2048"
 
     def summary(self, details: bool = False) -> str:
+        """The conclusion, the main table, what was measured, and the notes. `details` adds more tables."""
         models = self.get("models", [self])
         if "plan" in self:
             return "\n\n".join(map(describe_plan, models))

@@ -35,7 +35,7 @@ class Grid(ABC):
     main_metric: str  # by which the best row of a column is marked
     metrics: tuple[str, ...]  # the keys that every row has, measured or not
     passes: dict[int, list[Passes]]  # what a cell of each length runs
-    sampling: dict[str, Any]  # the protocol, the stride and the most targets
+    sampling: dict[str, Any]  # the protocol, the stride and the most targets, as the results give them
 
     def __init__(
         self, measurement: Measurement, options: EvaluateOptions, why_too_short: Callable[[int], str | None]
@@ -43,11 +43,13 @@ class Grid(ABC):
         self.measurement = measurement
         self.options = options
         self.settings = measurement.settings
+        # For each length that was asked for, the reason why it cannot be measured, if there is one.
         self.obstacles = {
             n: measurement.model.why_too_long(n) or why_too_short(n) for n in measurement.lengths
         }
         self.lengths = [length for length, obstacle in self.obstacles.items() if not obstacle]
         self.cells = [series.cell(self.settings, n) for series in measurement.series for n in self.lengths]
+        self.outcomes: dict[Cell, Any] = {}  # of the cells that are finite, once the work is done
         self.totals: list[dict[str, Totals]] = []  # each row's sums by document, under the metric's key
 
     @abstractmethod

@@ -60,6 +60,7 @@ def compare_models(models: Evaluations, rows: list[Row]) -> Any:
 
 
 def _against_length(results: dict[str, Any], measured: list[Row]) -> Any:
+    """One model's main metric against length, with a line for each series."""
     metric = main_metric([results])
     figure, [axes] = new_figure(width=8)
     plot_lines(axes, labelled(results), "length", metric.key)
@@ -82,6 +83,7 @@ def _against_length(results: dict[str, Any], measured: list[Row]) -> Any:
 
 
 def _by_position(results: dict[str, Any]) -> Any:
+    """The loss against the position in the longest windows, with a line for each series."""
     figure, [axes] = new_figure(width=8)
     rows = [
         span | {"label": series["label"], "position": (span["start"] + span["stop"]) / 2}

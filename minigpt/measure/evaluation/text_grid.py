@@ -48,7 +48,8 @@ class TextGrid(Grid):
         # The text may hold longer windows than the model reads. Its targets must not depend on the model.
         self.longest_in_text = max((n for n in measurement.lengths if not self._why_too_short(n)), default=0)
         self.longest = max(self.lengths, default=0)
-        self.stride, self.max_tokens = options.stride, options.max_tokens
+        self.stride = options.stride
+        self.max_tokens = options.max_tokens
         if options.protocol == "same-targets":
             longest = self.longest_in_text or measurement.lengths[-1]
             self.stride = options.stride or default_stride(shortest_1x or self.trained, longest)
@@ -76,6 +77,7 @@ class TextGrid(Grid):
         return None
 
     def _why_no_baseline(self) -> str | None:
+        """The reason why the model cannot be scored at 1× on the targets of the other lengths, if any."""
         if self.trained > self.longest_in_text:
             return "no length of 1× or more was measured"
         if self.stride and self.stride > self.trained:
@@ -86,15 +88,18 @@ class TextGrid(Grid):
         return None
 
     def _windows(self, length: int) -> list[protocols.Window]:
-        store, protocol, half = self.data.store, self.options.protocol, math.ceil(length / 2)
+        """The windows that the protocol and --max-tokens choose at this length."""
+        protocol = self.options.protocol
+        half = math.ceil(length / 2)
+        stride = self.stride or half
         if protocol == "chunks":
-            windows = protocols.chunks(store, length)
+            windows = protocols.chunks(self.data.store, length)
         elif protocol == "sliding":
-            windows = protocols.sliding(store, length, self.stride or half)
+            windows = protocols.sliding(self.data.store, length, stride)
         else:
-            windows = protocols.same_targets(store, length, self.longest_in_text, self.stride or 1)
-        share = min(1, (self.max_tokens or math.inf) / max(1, windows.targets))
-        if share * len(windows) > MOST_WINDOWS:
+            windows = protocols.same_targets(self.data.store, length, self.longest_in_text, stride)
+        kept_share = min(1, (self.max_tokens or math.inf) / max(1, windows.targets))
+        if kept_share * len(windows) > MOST_WINDOWS:
             raise UserError(
                 f"this asks for over {MOST_WINDOWS:,} windows at one length. "
                 "Score fewer targets with --max-tokens, or raise --stride."
@@ -128,13 +133,13 @@ class TextGrid(Grid):
         return vars(total)
 
     def results(self) -> dict[str, Any]:
+        """The grid's results, with the baseline, and each series' usable length and loss by position."""
         self.scores: dict[Cell | None, Score] = {cell: Score(**sums) for cell, sums in self.outcomes.items()}
         baseline = self.scores.get(self.baseline)
         results: dict[str, Any] = {"baseline_ppl": baseline and baseline.ppl} | super().results()
         for series, summary in zip(self.measurement.series, results["series"], strict=True):
-            ratios = {
-                row["length"]: row["ratio"] for row in results["rows"] if summary.items() <= row.items()
-            }
+            own_rows = [row for row in results["rows"] if (row["scaling"], row["fixed_factor"]) == series]
+            ratios = {row["length"]: row["ratio"] for row in own_rows}
             summary["usable_length"] = usable_length(ratios, self.trained)
             summary["loss_by_position"] = self._by_position(series)
         results["notes"] += self._notes()
@@ -166,6 +171,7 @@ class TextGrid(Grid):
             inside = self._score_of(series, self.trained, scaled_for=length)
             row["ppl_inside"] = inside and inside.ppl
 
+        # Each ratio is to another score of the same targets, where that was measured.
         rivals = {"ratio": self.scores.get(self.baseline)}
         first = self.measurement.series[0]
         if series != first:
@@ -204,6 +210,7 @@ class TextGrid(Grid):
         ]
 
     def _notes(self) -> list[str]:
+        """What a reader should know before trusting the table."""
         notes = []
         if not self.baseline:
             notes.append(f"there are no ratios to 1× and no usable length, since {self._why_no_baseline()}")
