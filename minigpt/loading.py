@@ -4,7 +4,7 @@ import copy
 import os
 from dataclasses import replace
 from pathlib import Path
-from typing import TypeGuard, cast
+from typing import TypeGuard
 
 from minigpt import hf
 from minigpt.data import Tokenizer
@@ -40,32 +40,36 @@ def load(
     return loaded.scaled(scaling, factor).to(place), tokenizer
 
 
-def opened(model: Model, device: str) -> tuple[Transformer, Tokenizer]:
-    """Also for a model that is loaded already, which stays as it is, and where it is unless `device` says."""
+def opened(model: Model, device: str) -> tuple[LanguageModel, Tokenizer]:
+    """Load a model, or take one that is loaded already.
+
+    The caller's own stays as it is. What is returned shares its weights, unless they must move to `device`
+    or the model is in training mode.
+    """
     if is_path(model):
-        return cast(tuple[Transformer, Tokenizer], load(model, device=device))
-    given, tokenizer = model if isinstance(model, tuple) and len(model) == 2 else (model, None)
-    if not isinstance(given, LanguageModel) or not (tokenizer or given.source):
+        return load(model, device=device)
+    tokenizer = None
+    if isinstance(model, tuple) and len(model) == 2:
+        model, tokenizer = model
+    if not isinstance(model, LanguageModel) or not (tokenizer or model.source):
         raise UserError("a model is a run folder, hf: and an id, or what minigpt.load returns.")
-    loaded = cast(Transformer, given)
-    moves = device != "auto" and pick_device(device) != loaded.tokens.device
-    if moves or loaded.training:
-        loaded = copy.deepcopy(loaded).eval().to(pick_device(device) if moves else loaded.tokens.device)
-    if tokenizer is None:
-        run = run_of(loaded.source)
-        tokenizer = run.tokenizer() if run else hf.tokenizer_of(loaded.source[3:])
-    return loaded.scaled(None), tokenizer
+    place = model.device
+    if device != "auto":
+        place = pick_device(device)
+    if model.training or place != model.device:
+        model = copy.deepcopy(model).eval().to(place)
+    return model.scaled(None), tokenizer or _tokenizer_of(model.source)
+
+
+def _tokenizer_of(source: str) -> Tokenizer:
+    run = run_of(source)
+    if run:
+        return run.tokenizer()
+    return hf.tokenizer_of(source.removeprefix("hf:"))
 
 
 def is_path(model: object) -> TypeGuard[PathLike]:
     return isinstance(model, str | os.PathLike)
-
-
-def why_not_ours(model: object) -> str | None:
-    """For what needs the inside of our own model."""
-    if isinstance(model, Transformer):
-        return None
-    return LACKS_OUR_LAYERS
 
 
 def require_ours(model: LanguageModel, action: str) -> Transformer:

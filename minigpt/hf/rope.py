@@ -131,10 +131,11 @@ def _write_scaling(scaling: Scaling, r: RopeParameters) -> dict[str, Any]:
     options = {"low": 1.0, "high": 4.0, "short": (1.0,) * (r.dim // 2)} | options
     written: dict[str, Any] = {"rope_type": rope_type}
     for theirs, ours in OPTIONS[rope_type].items():
-        if isinstance(options.get(ours), tuple):
-            written[theirs] = list(options[ours])
-        elif ours in options:
-            written[theirs] = options[ours]
+        value = options.get(ours)
+        if isinstance(value, tuple):
+            written[theirs] = list(value)
+        elif value is not None:
+            written[theirs] = value
     written["factor"] = float(r.factor)
     if rope_type in HAVE_ORIGINAL_LENGTH:
         written[ORIGINAL_LENGTH] = r.train_length

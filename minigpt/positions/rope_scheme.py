@@ -17,8 +17,6 @@ from minigpt.positions.scheme import Band, Scheme
 class Rope(Scheme):
     """Nothing is stored. Angles are made afresh in float32, so no cast of the model can blur them."""
 
-    takes_scalings = True
-
     def rotation(self, positions: Tensor, length: int) -> Rotation:
         return self.turn(positions, inv_freq(self.layout.rope.dim, self.layout.rope.theta))
 

@@ -57,7 +57,6 @@ class Scheme(nn.Module):
     """
 
     max_length: int | None = None
-    takes_scalings = False  # it has RoPE's frequencies for a scaling to change
 
     def __init__(self, layout: Layout) -> None:
         super().__init__()
