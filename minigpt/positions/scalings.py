@@ -74,24 +74,18 @@ class Scaling:
     logn: bool = False
     options: dict[str, Any] = field(default_factory=dict, hash=False)
 
-    @staticmethod
-    def name_in(text: str) -> str:
-        """Return the method's name in a written scaling. The method need not be registered."""
-        name = text.replace("+logn", "").partition(":")[0]
-        if name == "logn":
-            return "none"
-        return name
-
     @classmethod
     def parse(cls, text: str) -> "Scaling":
-        name = cls.name_in(text)
+        logn = "+logn" in text
+        name, _, listed = text.replace("+logn", "").partition(":")
+        if name == "logn":  # which is short for none+logn
+            name, logn = "none", True
         if name == AUTO:
             raise UserError(f"{AUTO} takes no +logn and no options. Give them to {BEST_UNTUNED}.")
         if name not in SCALINGS:
             raise UserError(f"{unknown('scaling', name, [*SCALINGS, 'logn', AUTO])} {OWN_CODE}")
-        head, _, listed = text.replace("+logn", "").partition(":")
         options = dict(_parse_option(name, item) for item in listed.split(",") if item)
-        return cls(name, "+logn" in text or head == "logn", options)
+        return cls(name, logn, options)
 
     def __str__(self) -> str:
         text = self.name
