@@ -26,7 +26,7 @@ class SummedLoss(nn.Module):
         self.compiled = compiled
 
     def forward(self, inputs: Tensor, targets: Tensor, induction: bool) -> Tensor:
-        """[2]: the language-model loss and the induction loss, each summed over its tokens."""
+        """Return the language-model loss and the induction loss, each summed over its tokens: [2]."""
         last_block = self.model.blocks[-1]
         block_inputs: list[Any] = []
         with last_block.register_forward_pre_hook(lambda block, arguments: block_inputs.extend(arguments)):
@@ -51,7 +51,9 @@ def compute_gradients(
     micro_batches = list(zip(inputs.split(rows), targets.split(rows), strict=True))
 
     # Micro-batches may have unequal numbers of targets, so sums are divided by the whole batch's counts.
-    queries = sum(count_queries(x, y) for x, y in micro_batches if induction)
+    queries = 0
+    if induction:
+        queries = sum(count_queries(x, y) for x, y in micro_batches)
     all_targets, all_queries = group.all_reduce(int((targets != IGNORE).sum()), queries)
     all_queries = max(1, all_queries)
     # DDP takes the mean over the processes, where we want their sum.
@@ -64,7 +66,7 @@ def compute_gradients(
         summed.require_backward_grad_sync = number == len(micro_batches)  # DDP exchanges gradients only then.
         with precision(device, s.precision == "bf16"):
             losses = summed(x.to(device), y.to(device), induction)
-        losses.backward(scales)
+        (losses * scales).sum().backward()  # `losses.backward(scales)` would take a second to import sympy.
         totals += losses.detach()
 
     loss, induction_loss = group.all_reduce(*totals.tolist())
