@@ -18,19 +18,21 @@ Hasher = Callable[..., str | None]  # `hash_file`, perhaps with a cache or anoth
 def hash_file(
     name: str, source: str, reading: SourceSettings, by_content: bool, selector: Selector = select
 ) -> str | None:
-    """The hash of what the argument `name` points at, or None if that is no local file or cannot be read."""
+    """Hash what the argument `name` points at. Return None if that is no local file, or cannot be read."""
     path = Path(source.removeprefix("hf:"))
     if not path.is_absolute():  # Planning gives an absolute path to every file that it finds.
         return None
     with suppress(UserError, OSError):  # The job that needs it fails, and says why.
         if name in ("data", "val_data"):
             return digest(selector(source, reading, by_content).key())
-        return file_digest(path / "tokenizer.json" if path.is_dir() else path)
+        if path.is_dir():
+            path /= "tokenizer.json"
+        return file_digest(path)
     return None
 
 
 def local_contents(arguments: Json, hasher: Hasher = hash_file) -> dict[str, str]:
-    """The hash of each local file among a job's arguments."""
+    """Return the hash of each local file among a job's arguments."""
     reading = SourceSettings(
         **{name: arguments[name] for name in arguments.keys() & SourceSettings.model_fields}
     )
@@ -40,7 +42,7 @@ def local_contents(arguments: Json, hasher: Hasher = hash_file) -> dict[str, str
 
 
 def missing_source(arguments: Json, contents: dict[str, str], sweep: Path) -> str | None:
-    """An argument that has no hash, although it is a path, and not the name of a corpus or on the hub."""
+    """Find an argument that is a path, and yet has no hash."""
     for name in FILES:
         source = arguments.get(name)
         if source and name not in contents and _is_path(name, source, sweep):
@@ -49,6 +51,7 @@ def missing_source(arguments: Json, contents: dict[str, str], sweep: Path) -> st
 
 
 def _is_path(name: str, source: str, sweep: Path) -> bool:
+    """Tell a path from the name of a corpus, a task or something on the hub, even if its file is gone."""
     place = source.removeprefix("hf:")
     if Path(place).is_absolute() or place.endswith(".json"):
         return True

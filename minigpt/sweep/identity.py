@@ -21,7 +21,7 @@ WORDS = {"rope_scaling": "", "rope_theta": "theta", "layers": "layers", "context
 
 
 def identity(settings: Settings, contents: Json, defaults: Defaults) -> Json:
-    """The settings that differ from the sweep's defaults, with the hashes of local files for their paths.
+    """Return the settings that differ from the sweep's defaults, with local files' hashes for their paths.
 
     The others are left out, so that a later release's new setting changes no name.
     """
@@ -35,7 +35,7 @@ def identity(settings: Settings, contents: Json, defaults: Defaults) -> Json:
 
 
 def run_name(settings: Settings, contents: Json, origin: Json, defaults: Defaults) -> str:
-    """Some words and a hash. `origin` stands for the run's parent and for the user's code that it needs."""
+    """A name is some words and a hash. `origin` stands for the run's parent and for a user's own code."""
     differences = identity(settings, contents, defaults)
     words = [settings.pos]
     if settings.init_from:
@@ -56,7 +56,7 @@ def slug(text: str) -> str:
 def find_folder(
     named: Path, settings: Settings, contents: Json, parent: Model | None, defaults: Defaults
 ) -> tuple[Path, str | None]:
-    """The folder that holds this run, with the run's id, or else a free one: NAME, NAME-2 and so on."""
+    """Return the folder that holds this run, and its id. Or else the first free one of NAME, NAME-2, ..."""
     candidates = [named, *sorted(named.parent.glob(f"{named.name}-*"))]
     taken = list(filter(_is_taken, candidates))
     for folder in taken:
@@ -81,18 +81,19 @@ def find_folder(
 
 
 def _is_taken(folder: Path) -> bool:
-    """Whether it holds a run, or what is left of one. A run killed as it begins leaves only its tokenizer."""
+    """What is left of a run takes a folder too, unless it was killed when it had only its tokenizer."""
     return any(path.name != "tokenizer.json" for path in folder.glob("[!.]*"))
 
 
 def _has_parent(run: Run, parent: Model | None) -> bool:
+    """Say whether the run began from this very parent, or from none if there is none."""
     if parent:
         return parent.mark.items() <= dict(run.record.parent or {}).items()
     return not run.record.parent
 
 
 def _has_text(run: Run, settings: Settings, contents: Json) -> bool:
-    """Whether the run was trained on these files. Without its receipt, the text has to be read to tell."""
+    """Say whether the run was trained on these files. Without its receipt, the text has to be read."""
     if not contents or read_receipt(run.folder).get("contents") == contents:
         return True
     corpus = run.read_text(settings)

@@ -65,15 +65,15 @@ class Job:
 
     @property
     def is_timing(self) -> bool:
-        """Whether it measures speed, and so needs the machine to itself."""
+        """A job that measures speed needs the machine to itself."""
         return any(PROBES[name].is_timing for name in self.arguments.get("probes", []))
 
     def file(self, suffix: str) -> Path:
-        """Its `log`, its `lock`, or the file that says why it `failed`."""
+        """Return the path of the job's `log`, its `lock`, or the file that says why it `failed`."""
         return self.sweep / "logs" / f"{self.name}.{suffix}"
 
     def seconds(self) -> float | None:
-        """How long the job took. None unless it is finished, and with the weights that the run has now."""
+        """Return how long the job took, or None unless it is finished for the weights that the run has."""
         receipt = read_receipt(self.folder)
         with suppress(OSError, ValueError, KeyError):
             if self.kind == "train":
@@ -91,14 +91,14 @@ class Job:
         return None
 
     def share_done(self) -> float:
-        """A training's progress, from 0 to 1. A measurement shows none."""
+        """Return a training's progress, from 0 to 1. That of a measurement stays at 0."""
         with suppress(FileNotFoundError):
             return (self.folder / "metrics.jsonl").read_bytes().count(b"\n") / self.model.settings.steps
         return 0
 
 
 def read_receipt(folder: Path) -> Json:
-    """What a job wrote as it finished, or nothing."""
+    """Read what a job wrote as it finished. A missing or damaged receipt is empty."""
     with suppress(Damaged):
         return read_json(folder / RECEIPT)
     return {}

@@ -38,7 +38,7 @@ _BUSY = threading.Lock()  # held by a worker while it has a job
 
 
 def slots(device_name: str, jobs: int | None) -> list[str]:
-    """A device for each job that runs at once. By default there is a job for each GPU, or else each core."""
+    """Give a device to each job that runs at once. By default there is a job for each GPU, or else core."""
     device = pick_device(device_name)
     if device.type == "cpu":
         devices = ["cpu"] * min(loky.cpu_count(), MOST_CORES)  # which heeds a container's quota
@@ -95,7 +95,7 @@ def next_job(state: SweepState) -> Job | None:
 
 
 def _cause(future: Future[None]) -> str:
-    """Why a job has failed, if it could not say so itself."""
+    """Say why a job has failed, in case it could not do so itself."""
     report = " ".join(str(future.exception()).split())
     if "SIGKILL" in report:
         return "its process was killed, as happens when memory runs out. Try fewer --jobs."
@@ -103,6 +103,7 @@ def _cause(future: Future[None]) -> str:
 
 
 def _run_in_worker(job: Job, device: str, lock: str) -> None:
+    """Do one job. If it fails, the worker ends, and the sweep starts another."""
     _watch_the_sweep(lock)
     with _BUSY:
         try:

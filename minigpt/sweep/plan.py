@@ -1,17 +1,15 @@
 """From a sweep file to its jobs. Every mistake in the file is found here, before any work."""
 
-import itertools
 import math
-from collections.abc import Iterator
 from contextlib import suppress
 from functools import cache, partial
+from itertools import product
 from pathlib import Path
-from typing import Any
 
 from minigpt.data import absolute_source
 from minigpt.data.cache import digest, file_digest
 from minigpt.data.corpus import text_bytes
-from minigpt.data.sources import named_corpora, select
+from minigpt.data.sources import named_corpora
 from minigpt.loading import load, run_of
 from minigpt.measure.plan import PROBED_LENGTHS, plan_lengths, plan_request
 from minigpt.measure.probes.recall import plan_distances
@@ -54,12 +52,16 @@ class Plan:
         # A text or a model is read once, however many runs share it.
         self._text_bytes = cache(text_bytes)
         self._existing_model = cache(self._load_model)
-        selectors = [select, *migrations.sweep_selectors(folder)]
-        self._hashers = [cache(partial(hash_file, selector=selector)) for selector in selectors]
+        self._hasher = cache(hash_file)
+        # If the folder has runs of an earlier format, their files may have been hashed by other rules.
+        self._former_hashers = [
+            cache(partial(hash_file, selector=selector)) for selector in migrations.sweep_selectors(folder)
+        ]
 
         self.models = [self._existing_model(source) for source in dict.fromkeys(spec.models)]
-        runs = self._add_group(spec, spec) if spec.has_runs_of_its_own else []
-        self._follow_up(spec, runs + self.models)
+        if spec.has_runs_of_its_own:
+            self._add_group(spec, spec)
+        self._follow_up(spec, self.runs + self.models)
         for number, group in enumerate(spec.group, start=1):
             with errors_in(f"group {number}"):
                 self._follow_up(group, self._add_group(group, spec))
@@ -92,7 +94,7 @@ class Plan:
         merges = not any("pos" in tune.settings | tune.grid for tune in group.fine_tune)
         return [
             self._add_run(preset(cell.get("pos")) | cell | {"seed": seed}, merges=merges)
-            for seed, cell in self._cells(group, seeds)
+            for seed, cell in product(seeds, self._cells(group, len(seeds)))
         ]
 
     def _follow_up(self, stage: Stage, models: list[Model]) -> None:
@@ -105,54 +107,50 @@ class Plan:
         for number, tune in enumerate(stage.fine_tune, start=1):
             with errors_in(f"fine_tune {number}"):
                 parents = _matching(tune.where, [model for model in models if not model.source])
-                runs = [
-                    self._add_run(
-                        cell | {"init_from": str(parent.folder), "seed": parent.settings.seed}, parent
-                    )
-                    for parent, cell in self._cells(tune, parents)
-                ]
+                runs = []
+                for parent, cell in product(parents, self._cells(tune, len(parents))):
+                    inherited = {"init_from": str(parent.folder), "seed": parent.settings.seed}
+                    runs.append(self._add_run(cell | inherited, parent))
                 self._follow_up(tune, runs)
 
-    def _cells(self, stage: Stage, repeats: list[Any]) -> Iterator[tuple[Any, Json]]:
-        """Pair each of `repeats`, which are seeds or parents, with the settings of each cell of the grid."""
-        count = len(self.runs) + len(repeats) * math.prod(map(len, stage.grid.values()))
+    def _cells(self, stage: Stage, repeats: int) -> list[Json]:
+        """Return the settings of each cell of the grid, which will be run for `repeats` seeds or parents."""
+        count = len(self.runs) + repeats * math.prod(map(len, stage.grid.values()))
         if count > MOST_RUNS:
             raise UserError(
                 f"this makes {count:,} runs, and a sweep has at most {MOST_RUNS:,}. Shrink the grid."
             )
-        for repeat, *values in itertools.product(repeats, *stage.grid.values()):
-            yield repeat, stage.settings | dict(zip(stage.grid, values, strict=True))
+        combinations = product(*stage.grid.values())
+        return [stage.settings | dict(zip(stage.grid, values, strict=True)) for values in combinations]
 
     def _add_run(self, given: Json, parent: Model | None = None, merges: bool = False) -> Model:
         """Add a training. With `merges`, runs that differ only in what their scheme ignores are one."""
         given = spelt_out({"wandb_group": self.folder.name} | given | self._tracking, keeps_auto=True)
-        if not parent and given.get("init_from"):
-            parent = self._existing_model(given["init_from"])
-        parent_settings = parent.settings if parent else None
-        asked = run_settings(given, parent_settings, self.defaults).check_positions()
+        parent_settings = None
+        if given.get("init_from"):
+            parent = parent or self._existing_model(given["init_from"])
+            parent_settings = parent.settings
+        settle = partial(run_settings, defaults=self.defaults)
+        asked = settle(given, parent_settings).check_positions()
         find_scheme(asked.pos)
         with suppress(UserError):  # The job that needs the text fails, and says why.
             asked = fitted_to_text(asked, given, self.defaults, self._text_bytes)
 
         origin = self._own_code(asked.pos, [asked.layout.rope.scaling])
-        left_out = {"out", "device"}  # of the job's arguments
         merged = asked
         if parent:
             origin["parent"] = parent.mark if parent.source else parent.folder.name
-            left_out |= {"tokenizer", "vocab_size"}
         elif merges:
-            merged = asked.replace(
-                **{name: self.defaults.settings[name] for name in ignored_settings(asked.pos)}
-            )
+            ignored = ignored_settings(asked.pos)
+            merged = asked.replace(**{name: self.defaults.settings[name] for name in ignored})
 
-        # The folder may have this run already in another form. If it has none, the last form holds.
+        # The folder may have this run already, with its settings or its hashes in another form.
         forms = [asked, merged]
-        if len(self._hashers) > 1:
-            forms += migrations.former_forms(
-                given, parent_settings, partial(run_settings, defaults=self.defaults)
-            )
-        for settings, hasher in [*itertools.product(forms, self._hashers), (merged, self._hashers[0])]:
-            arguments = settings.model_dump(exclude=left_out)
+        if self._former_hashers:
+            forms += migrations.former_forms(given, parent_settings, settle)
+        stored_forms = product(forms, [self._hasher, *self._former_hashers])
+        for settings, hasher in [*stored_forms, (merged, self._hasher)]:  # The last is that of a new run.
+            arguments = _training_arguments(settings)
             contents = local_contents(arguments, hasher)
             folder = self.folder / "runs" / run_name(settings, contents, origin, self.defaults)
             if Run.exists(folder):
@@ -167,8 +165,8 @@ class Plan:
     def _add_measurement(self, kind: str, options: MeasureOptions, model: Model) -> None:
         """Add an evaluation or a probe. Its folder is named by a hash of all that its results depend on."""
         s = model.settings
-        arguments = _arguments(options, s)
-        meaning = arguments | local_contents(arguments, self._hashers[0])
+        arguments = _measuring_arguments(options, s)
+        meaning = arguments | local_contents(arguments, self._hasher)
         meaning |= self._own_code("none", [s.resolved(name) for name in options.scalings])
         if AUTO in options.scalings and s.resolved(AUTO) != s.layout.rope.scaling:
             meaning[AUTO] = str(s.resolved(AUTO))  # to be measured again if a release changes it
@@ -180,12 +178,14 @@ class Plan:
 
     def _add_job(self, kind: str, model: Model, folder: Path, arguments: Json, needs: Model | None) -> None:
         """Add a job, unless it is there already. It waits for the training of `needs`, if that has one."""
-        after = self.jobs.get(needs.folder) if needs else None
-        contents = local_contents(arguments, self._hashers[0])
+        after = None
+        if needs:
+            after = self.jobs.get(needs.folder)
+        contents = local_contents(arguments, self._hasher)
         self.jobs.setdefault(folder, Job(kind, model, folder, arguments, contents, after, self._scheme_file))
 
     def _load_model(self, source: str) -> Model:
-        """A model from outside the sweep. Its folder here is named after its weights and its shape."""
+        """Load a model from outside the sweep. Its folder here is named after its weights and its shape."""
         source = spelt_out({"init_from": source})["init_from"]
         loaded, _ = load(source)
         mark = {"crc32": checksum(loaded.state_dict())}
@@ -199,7 +199,7 @@ class Plan:
         return Model(folder, settings, settings, mark, source)
 
     def _own_code(self, pos: str, scalings: list[Scaling]) -> Json:
-        """The hash of the --scheme-file, if these need it. Once it is edited, their jobs are other jobs."""
+        """Hash the --scheme-file, if these need it. Once it is edited, their jobs are other jobs."""
         own = [scaling.name for scaling in scalings if not scaling.method.is_built_in]
         if pos not in BUILT_IN:
             own = [pos]
@@ -211,7 +211,7 @@ class Plan:
 
 
 def _defaults_of(folder: Path) -> Defaults:
-    """The defaults that the sweep in this folder began with, or today's for a new one."""
+    """Return the defaults that the sweep in this folder began with, or today's for a new one."""
     if (folder / DEFAULTS).exists():
         remedy = "Restore it from a copy. Or move it away, and the sweep takes today's defaults."
         stored = read_record(folder / DEFAULTS, Defaults, remedy)
@@ -220,8 +220,15 @@ def _defaults_of(folder: Path) -> Defaults:
     return Defaults(**migrations.sweep_defaults(folder, todays_defaults().model_dump()))
 
 
-def _arguments(options: MeasureOptions, s: Settings) -> Json:
-    """The options that differ from the defaults, in one spelling, so that `4x` and `1024` are one job."""
+def _training_arguments(s: Settings) -> Json:
+    """Return the keywords of `train`. A job adds its folder and device, and a parent its tokenizer."""
+    if s.init_from:
+        return s.model_dump(exclude={"out", "device", "tokenizer", "vocab_size"})
+    return s.model_dump(exclude={"out", "device"})
+
+
+def _measuring_arguments(options: MeasureOptions, s: Settings) -> Json:
+    """Return the options that differ from the defaults, in one spelling, so that 4x and 1024 are one job."""
     if not s.takes_scalings and (
         options.factor or any(s.resolved(name).needs_rope for name in options.scalings)
     ):
@@ -248,7 +255,7 @@ def _arguments(options: MeasureOptions, s: Settings) -> Json:
 
 
 def _matching(where: Json, models: list[Model]) -> list[Model]:
-    """The models that have one of the listed values, for each setting of `where`."""
+    """Pick the models that have one of the listed values, for each setting of `where`."""
     for name, values in where.items():
         wanted = [spelt_out({name: value})[name] for value in values]
         present = dict.fromkeys(getattr(model.asked, name) for model in models)

@@ -53,7 +53,7 @@ class Outcome(Displayed):
         return as_text(list(self.opening))
 
     def to_frame(self) -> Any:
-        """The report's results.csv, with one metric of one run in each row. Without a report, the runs."""
+        """Return the report's results.csv, with one metric of one run in each row, or else the runs."""
         import pandas
 
         if self.csv:
@@ -80,6 +80,8 @@ def sweep(file_or_name: PathLike | Json | None = None, *, options: SweepOptions)
         path = find_toml(file_or_name, shipped("configs") / "sweeps", kind="sweep", file_kind="sweep")
         spec = read_sweep(read_toml(path), options, path)
         name = title = path.stem
+
+    # Whatever can be refused is refused before anything is written.
     if options.executor == "slurm" and not options.dry_run:
         require_slurm()
         devices = []  # A login node need not have the GPUs of the others.
@@ -127,7 +129,7 @@ def sweep(file_or_name: PathLike | Json | None = None, *, options: SweepOptions)
 
 
 def _state_of(plan: Plan, about: Json) -> SweepState:
-    """See which jobs are done. Runs are known by their text, so without it finished ones would seem new."""
+    """See which jobs are done. Refuse if finished runs only seem to be new because their text is missing."""
     state = SweepState(plan.folder, list(plan.jobs.values()), about)
     if state.lost_work():
         for job in state.left():
@@ -152,7 +154,7 @@ def _prepare_folder(plan: Plan, state: SweepState) -> None:
 
 
 def _command(source: PathLike | Json | None, options: SweepOptions) -> str:
-    """A shell command that does the same sweep again."""
+    """Return a shell command that does the same sweep again."""
     source = as_toml(source)
     given = {name: as_toml(getattr(options, name)) for name in SCOPE if getattr(options, name)}
     if any(isinstance(item, dict) for item in (source, *options.grid, *options.baseline)):

@@ -59,6 +59,7 @@ def run_on_slurm(state: SweepState, options: Slurm, device: str) -> None:
                 state.begin(job)
                 ids[job] = _submit(job, ids.get(job.after), options, device)
 
+        # A job has ended once it is out of the queue, and its files say how.
         failed_polls = 0
         while state.left() and not signals:
             time.sleep(POLL_SECONDS)
@@ -111,12 +112,12 @@ def _submit(job: Job, after: str | None, options: Slurm, device: str) -> str:
 
 
 def _label(job: Job) -> str:
-    """The job's name in the queue, where another sweep may have the same job."""
+    """Return the job's name in the queue, where another sweep may have the same job."""
     return f"{job.name}.{digest(str(job.sweep))[:6]}"
 
 
 def _queue() -> dict[str, str]:
-    """The id of each job that waits or runs, by name. Unlike sacct, squeue needs no accounting database."""
+    """Return the id of each job that waits or runs, by name. Unlike sacct, squeue needs no database."""
     command = ["squeue", "--all", "--noheader", f"--user={getpass.getuser()}", "--format=%i %j"]
     # It has its own session, so that Ctrl-C does not make it fail.
     answer = subprocess.run(command, capture_output=True, text=True, errors="replace", start_new_session=True)

@@ -80,6 +80,7 @@ class Request(NamedTuple):
 
 
 def _request(kind: type[MeasureOptions], table: Any) -> Request:
+    """Read a table of the options of `evaluate` or `probe`, which may also have `where`."""
     given = _table(table, sorted({"where", *kind.model_fields} - {"out", "device", "dry_run"}))
     if not isinstance(given.get("pairs", ""), str):
         raise UserError("pairs must be the name of a file.")
@@ -100,6 +101,7 @@ class Table(BaseModel, strict=True):
     @model_validator(mode="before")
     @classmethod
     def _read(cls, table: Any) -> Json:
+        """Check the keys, and let one value stand for a list wherever a field is one."""
         values = _table(table, cls.model_fields)
         for name in values:
             if get_origin(cls.model_fields[name].annotation) is list:
@@ -118,6 +120,7 @@ class Stage(Table):
 
     @model_validator(mode="after")
     def _check(self) -> Self:
+        """Refuse settings that cannot be fixed or varied here."""
         for name in self.grid:
             if name in self.settings:
                 raise UserError(f"{name} is in both settings and grid. Keep one.")
@@ -167,7 +170,7 @@ class Sweep(Group):
 
     @property
     def has_runs_of_its_own(self) -> bool:
-        """Whether the top level makes runs. If not, its measurements are for `models` alone."""
+        """Say whether the top level makes runs. If not, its measurements are for `models` alone."""
         if self.settings or self.grid or self.fine_tune:
             return True
         if self.models:

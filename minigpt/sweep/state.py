@@ -58,6 +58,7 @@ class SweepState:
         self.save()
 
     def _fail(self, job: Job, cause: str, log: str | None) -> None:
+        """Record a failure, and skip the jobs that wait for it. A job that is skipped has no log."""
         self.failures[job] = {"job": job.name, "cause": cause, "log": log}
         self._show_outcome(job, "FAILED" if log else "skipped")
         for dependant in self.left():
@@ -71,7 +72,8 @@ class SweepState:
     def show_running(self) -> None:
         """Name the jobs now and then, since a training may take minutes."""
         if monotonic() - self._shown > QUIET_SECONDS:
-            names = [f"{job.name} ({job.share_done():.0%})".removesuffix(" (0%)") for job in self.running]
+            names = [job.name for job in self.running if job.kind != "train"]
+            names += [f"{job.name} ({job.share_done():.0%})" for job in self.running if job.kind == "train"]
             self._show(f"Running {', '.join(sorted(names))}")
 
     def _show(self, line: str) -> None:
@@ -85,7 +87,7 @@ class SweepState:
         note(line)
 
     def index(self) -> Json:
-        """What sweep.json holds: only what the file asks for now, so that nothing stale reaches a report."""
+        """Return what sweep.json holds. It lists only today's jobs, so nothing stale reaches a report."""
         runs: dict[Path, Json] = {}
         models: dict[Path, Json] = {}
         for job in self.jobs:
@@ -119,7 +121,7 @@ class SweepState:
             write_json(self.folder / INDEX, self.index())
 
     def lost_work(self) -> set[Path]:
-        """The folders of the finished jobs that sweep.json lists, and that no longer count as finished."""
+        """Return the folders that sweep.json lists as finished, and that no longer count so."""
         try:
             index = read_record(self.folder / INDEX, SweepIndex)
         except Damaged:

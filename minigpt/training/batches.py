@@ -11,7 +11,7 @@ from minigpt.settings import Settings
 
 
 class Batches:
-    """Makes a run's samples, by number. Each is a task's example, a copying drill, or a window of text."""
+    """A run's samples are numbered. Each is a task's example, a copying drill, or a window of text."""
 
     def __init__(self, settings: Settings, corpus: Corpus) -> None:
         self.settings = settings
@@ -20,7 +20,7 @@ class Batches:
             self.drill = Drill(corpus.train.tokens, corpus.tokenizer.vocab_size, corpus.tokenizer.start_id)
 
     def at(self, step: int, samples: range) -> tuple[Tensor, Tensor]:
-        """The inputs and the targets of these samples of the step, each [sequences, tokens]."""
+        """Return the inputs and the targets of these samples of the step, each [sequences, tokens]."""
         tokens, is_scored = map(torch.from_numpy, self._sequences(step, samples))
         inputs, targets = tokens[:, :-1], tokens[:, 1:]
         # Where the next document starts, a model with an end token of its own must learn to say that one.
@@ -29,7 +29,7 @@ class Batches:
         return inputs, targets.where(is_scored, IGNORE)
 
     def _sequences(self, step: int, samples: range) -> tuple[np.ndarray, ...]:
-        """The tokens [sequences, length + 1], and which of their targets count [sequences, length]."""
+        """Return the tokens [sequences, length + 1], and which targets count [sequences, length]."""
         s, corpus = self.settings, self.corpus
         if corpus.task:
             return corpus.task.examples(s.context, s.seed, samples, held_out=False)

@@ -45,6 +45,7 @@ class Defaults(BaseModel, extra="forbid"):
 
 
 def todays_defaults() -> Defaults:
+    """Return the defaults of this release."""
     return Defaults(
         settings=default_settings(),
         adamw={"lr": 0.003},
@@ -60,7 +61,10 @@ def todays_defaults() -> Defaults:
 def fitted_to_text(
     s: Settings, given: Values, defaults: Defaults, size_of: Callable[..., int] = text_bytes
 ) -> Settings:
-    """Give a small text, which would be learnt by heart, fewer steps and a smaller vocabulary."""
+    """Give a small text, which would be learnt by heart, fewer steps and a smaller vocabulary.
+
+    The settings in `given` stay as they are. A sweep passes a `size_of` that measures each text only once.
+    """
     rule = defaults.small_text
     is_whole_corpus = is_named_corpus(s.data) and s.max_data_mb is None
     if rule is None or is_whole_corpus or find_task(s.data):

@@ -25,7 +25,7 @@ class ProcessGroup(NamedTuple):
         return self.rank == 0
 
     def all_reduce(self, *numbers: float) -> Sequence[float]:
-        """The sum of each number over the processes."""
+        """Sum each number over the processes."""
         if self.size == 1:
             return numbers
         sums = torch.tensor(numbers, dtype=torch.float64, device=self.device)
@@ -33,7 +33,7 @@ class ProcessGroup(NamedTuple):
         return sums.tolist()
 
     def broadcast(self, value: Any) -> Any:
-        """The main process's value."""
+        """Return the value that the main process gave."""
         message = [value]
         if self.size > 1:
             dist.broadcast_object_list(message, src=0)

@@ -13,7 +13,7 @@ BF16_DIM, BF16_TOKENS = 96, 1024  # the smallest width and batch at which a CPU 
 
 
 def settled_precision(s: Settings, device: torch.device) -> str:
-    """fp32 or bf16. `auto` is bf16 wherever that is quicker."""
+    """Return fp32 or bf16. `auto` means bf16 wherever that is quicker."""
     if s.precision != "auto":
         return s.precision
     if device.type == "cuda":
@@ -25,13 +25,13 @@ def settled_precision(s: Settings, device: torch.device) -> str:
 
 
 def micro_batch_size(s: Settings, processes: int) -> int:
-    """The number of sequences in one forward and backward pass."""
+    """Return the number of sequences in one forward and backward pass."""
     wanted = s.micro_batch_size or max(1, MICRO_BATCH_TOKENS // s.context)
     return min(wanted, math.ceil(s.batch_size / processes))
 
 
 def refuse_if_too_big(s: Settings, vocab_size: int, device: torch.device, processes: int) -> None:
-    """Work out the bytes that training needs, before anything is built."""
+    """Work out the bytes that training needs before anything is built, and refuse if they are not free."""
     parameters = s.trunk_parameters(vocab_size)
     weights = 4 * 5 * parameters  # in fp32: the weights, their gradients, two moments, and a copy in passing
     weights += 100_000 * s.layers  # Python's own objects, which count in a very deep and narrow model

@@ -8,6 +8,7 @@ from dataclasses import replace
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from minigpt.model.banded import LayerPlan, Operands, attention_weights, query_blocks
@@ -17,35 +18,43 @@ FLOOR = 1e-6  # for hits that a window hides
 
 
 def hits(inputs: Tensor, targets: Tensor, rows: slice) -> Tensor:
-    """[batch, these queries, keys]: key j ≤ i holds query i's target, and the token before it is i's own."""
+    """Say whether each key is a hit for each query in `rows`: [batch, queries, keys].
+
+    Key j ≤ i is a hit for query i if token j is i's target, and token j − 1 is token i.
+    """
     keys = inputs[:, : rows.stop]
-    follows = (keys[:, None, 1:] == targets[:, rows, None]) & (keys[:, None, :-1] == inputs[:, rows, None])
-    return torch.nn.functional.pad(follows, (1, 0)).tril(rows.start)
+    is_target = keys[:, None, 1:] == targets[:, rows, None]
+    follows_query = keys[:, None, :-1] == inputs[:, rows, None]
+    return F.pad(is_target & follows_query, (1, 0)).tril(rows.start)  # Key 0 follows nothing.
 
 
 def count_queries(inputs: Tensor, targets: Tensor) -> int:
-    """Those with a hit."""
+    """Return the number of queries that have a hit."""
     return sum(int(hits(inputs, targets, rows).any(dim=-1).sum()) for rows in query_blocks(inputs.shape[1]))
 
 
 def summed_induction_loss(block: Any, x: Tensor, plan: LayerPlan, inputs: Tensor, targets: Tensor) -> Tensor:
-    """Σ −ln (the last head's attention to the hits), over the queries with one. x is the block's input."""
+    """Sum −ln (the last head's attention to the hits) over the queries with one. x is the block's input."""
     operands = _last_head(operands_of(block, x, plan))
     total = x.new_zeros((), dtype=torch.float32)
     for rows in query_blocks(inputs.shape[1]):
-        hit, weights = hits(inputs, targets, rows), attention_weights(operands, rows)[:, -1]
-        total = total - ((weights * hit).sum(dim=-1) + FLOOR).log().mul(hit.any(dim=-1)).sum()
+        is_hit = hits(inputs, targets, rows)
+        on_hits = (attention_weights(operands, rows)[:, -1] * is_hit).sum(dim=-1)  # [batch, queries]
+        total = total - ((on_hits + FLOOR).log() * is_hit.any(dim=-1)).sum()
     return total
 
 
-def _last_head(o: Operands) -> Operands:
-    """The last, since ALiBi and FoX give it the longest reach."""
-    if o.score_mod:  # which may mix the heads
-        return o
+def _last_head(operands: Operands) -> Operands:
+    """Leave out the other heads, to save work. We teach the last head, since it reaches furthest in ALiBi."""
+    queries, keys, v, bands, key_bias, score_mod = operands
+    if score_mod:  # It may mix the heads.
+        return operands
+    if key_bias is not None:
+        key_bias = key_bias[..., -1:]
     return Operands(
-        [q[:, :, -1:] for q in o.queries],
-        [k[:, :, -1:] for k in o.keys],
-        o.v[:, :, -1:],
-        [band if band.bias is None else replace(band, bias=band.bias[-1:]) for band in o.bands],
-        None if o.key_bias is None else o.key_bias[..., -1:],
+        [q[:, :, -1:] for q in queries],
+        [k[:, :, -1:] for k in keys],
+        v[:, :, -1:],
+        [band if band.bias is None else replace(band, bias=band.bias[-1:]) for band in bands],
+        key_bias,
     )

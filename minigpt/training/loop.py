@@ -85,6 +85,7 @@ def run_steps(start: Start, group: ProcessGroup, recorder: Recorder | None) -> f
 
 
 def require_finite(value: float, step: int, s: Settings) -> None:
+    """Stop a run that has diverged, before it can save over a sound checkpoint."""
     if not math.isfinite(value):
         raise UserError(
             f"training diverged at step {step}: the loss, its gradient or the weights are not finite. "
@@ -96,7 +97,7 @@ def require_finite(value: float, step: int, s: Settings) -> None:
 def validation_metrics(
     start: Start, names: tuple[str, ...] = ("loss", "ppl", "bpb", "tokens"), max_tokens: int | None = None
 ) -> dict[str, float]:
-    """These metrics of the model, without dropout. A task adds its accuracy, and needs no `max_tokens`."""
+    """Score the model without dropout. A task adds its accuracy, and is too short to need `max_tokens`."""
     model, corpus = start.model, start.corpus
     model.eval()
     if corpus.task:

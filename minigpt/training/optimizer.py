@@ -30,7 +30,7 @@ def learning_rate(s: RecipeSettings, step: int) -> float:
 
 
 class Optimizer:
-    """Holds the running averages of each weight's gradient in `state`, which a checkpoint saves."""
+    """The optimiser keeps running averages of each weight's gradient in `state`, which a checkpoint saves."""
 
     def __init__(self, model: Transformer, settings: RecipeSettings) -> None:
         self.settings = settings
@@ -121,7 +121,7 @@ def orthogonalize(matrices: list[Tensor]) -> list[Tensor]:
         gram = torch.stack([_gram(matrices[index]) for index in indices])  # [matrices, width, width]
         bound = torch.linalg.matrix_norm(gram, keepdim=True).clamp(min=1e-20)  # on its largest eigenvalue
         gram /= bound
-        product = bound.rsqrt()  # of the factors so far. Before the first round it is a number.
+        product = bound.rsqrt()  # X times this is the result. It begins as a number, and becomes a matrix.
         for done in range(ROUNDS):
             factor = torch.baddbmm(gram, gram, gram, beta=b, alpha=c)
             factor.diagonal(dim1=1, dim2=2).add_(a)
@@ -138,7 +138,7 @@ def orthogonalize(matrices: list[Tensor]) -> list[Tensor]:
 
 
 def _gram(x: Tensor) -> Tensor:
-    """X Xᵀ, or Xᵀ X if that is smaller."""
+    """Return X Xᵀ, or Xᵀ X if that is smaller."""
     if len(x) > x.shape[1]:
         return x.T @ x
     return x @ x.T

@@ -25,7 +25,7 @@ CURVES: dict[str, Json] = {
 
 
 class Recorder:
-    """Keeps the record of a run from its start. Close it, whether or not the run finishes."""
+    """A recorder announces a run and keeps its record. Close it, whether or not the run finishes."""
 
     def __init__(self, start: Start, group: ProcessGroup) -> None:
         self.run = start.run
@@ -59,6 +59,7 @@ class Recorder:
         self.bar = tqdm(total=s.steps, initial=steps_done, bar_format=BAR, mininterval=1, smoothing=0.1)
 
     def log(self, row: Json) -> None:
+        """Record one step."""
         self.metrics.write(json.dumps(finite(row)) + "\n")
         # wandb drops a step that is behind its own, as ours may be in the caller's run.
         self._try_wandb(lambda: self.wandb.log(row, step=row["step"] if self.owns_wandb else None))
@@ -89,6 +90,7 @@ class Recorder:
         self._try_wandb(lambda: self.wandb.summary.update(summary))
 
     def draw_loss(self) -> None:
+        """Write loss.png, with the steps from before any resumption too."""
         folder = self.run.folder
         rows = read_metrics(folder)
         figure, [axes] = new_figure()
@@ -108,6 +110,7 @@ class Recorder:
             self.metrics.close()
 
     def _open_wandb(self) -> None:
+        """Open the run in wandb, under the same id each time that it is resumed."""
         import wandb
 
         s = self.settings

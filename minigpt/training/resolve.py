@@ -21,7 +21,7 @@ TOKENIZER = {"tokenizer", "vocab_size"}
 
 
 def spelt_out(given: Values, keeps_auto: bool = False) -> Values:
-    """The same settings, with one spelling for each value, and paths that hold from any working folder."""
+    """Give each value its one spelling, and make each path hold from any working folder."""
     given = dict(given)
     for name in ("data", "val_data", "tokenizer"):
         if given.get(name):
@@ -41,7 +41,7 @@ def spelt_out(given: Values, keeps_auto: bool = False) -> Values:
 
 
 def run_settings(given: Values, parent: ModelSettings | None, defaults: Defaults) -> Settings:
-    """The settings of a new run, or of a fine-tune if it has a parent."""
+    """Return the settings of a new run, or of a fine-tune if it has a parent."""
     if parent:
         return _fine_tune_settings(_without_auto(given, parent), parent, defaults)
     return new_settings(given, defaults)
@@ -91,7 +91,7 @@ def _fine_tune_settings(given: Values, parent: ModelSettings, defaults: Defaults
 
 
 def _extension(given: Values, parent: ModelSettings) -> Values:
-    """The length that a fine-tune's scaling extends from, and a factor that covers the new context."""
+    """Choose the length that a fine-tune's scaling extends from, and a factor that covers its context."""
     rope = parent.layout.rope
     context = given.get("context", parent.context)
     original = given.get("rope_original_context") or rope.train_length
@@ -130,7 +130,7 @@ def resumed_settings(given: Values, run: Run) -> Settings:
 
 
 def _changes(before: Values, given: Values, free: set[str]) -> str:
-    """In words, the given settings that differ from those before, and are not free to."""
+    """List the given settings that differ from those before, apart from the `free` ones."""
     return ", ".join(
         f"{flag(name)} {value} (it was {before[name]})"
         for name, value in given.items()

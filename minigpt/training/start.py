@@ -60,7 +60,7 @@ def new_run(given: Values, group: ProcessGroup, locks: ExitStack) -> Start:
     defaults = todays_defaults()
     trained_on = TrainedOn()
     source = given.get("init_from")
-    if source:
+    if source:  # A fine-tune has its parent's tokenizer, and is not validated on its parent's training text.
         loaded, tokenizer = load(source)
         parent = require_ours(loaded, f"fine-tune {source}")
         lineage = {"model": source, "id": None, "crc32": checksum(parent.state_dict())}
@@ -193,6 +193,7 @@ def _lock(folder: Path, locks: ExitStack) -> None:
 
 
 def _refuse_if_taken(folder: Path) -> None:
+    """A new run needs an empty folder, or one whose run never took a step."""
     if not holds(folder, "run"):
         require_empty(folder)
     elif not Run.open(folder).is_untouched:

@@ -81,10 +81,20 @@ def test_clipping(limit, after):
     assert float(norm) == pytest.approx(after or before, rel=1e-4)
 
 
-def torchrun(*flags):
+# This caller makes the process group itself, so one launch can resume a run and then be refused a new one.
+RESUME_AND_START_AGAIN = """
+import sys, torch.distributed, minigpt.cli
+torch.distributed.init_process_group()
+assert minigpt.cli.main(["train", "--resume", *sys.argv[1:]]) == 0
+assert minigpt.cli.main(["train", *sys.argv[1:]]) == 2
+torch.distributed.destroy_process_group()
+"""
+
+
+def torchrun(script, *flags):
     launcher = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node", "2"]
     loopback = ["--rdzv-backend", "c10d", "--rdzv-endpoint", "127.0.0.1:0", "--local-addr", "127.0.0.1"]
-    command = [*launcher, *loopback, str(ROOT / "scripts" / "train.py"), *flags]
+    command = [*launcher, *loopback, script, *flags]
     return subprocess.run(command, capture_output=True, text=True, timeout=300)
 
 
@@ -94,24 +104,20 @@ def torchrun(*flags):
 )
 def test_two_processes_follow_one_and_resume_exactly(tiny, tmp_path, monkeypatch):
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
-    settings, two = (
-        tiny | {"batch_size": 7, "micro_batch_size": 2, "save_every": 10, "induction_steps": 15},
-        tmp_path / "two",
-    )
+    settings = tiny | {"batch_size": 7, "micro_batch_size": 2, "save_every": 10, "induction_steps": 15}
+    two = tmp_path / "two"
     one = minigpt.train(**settings, out=tmp_path / "one")
-    result = torchrun(*as_flags(settings), "--out", str(two))
+    result = torchrun(ROOT / "scripts/train.py", *as_flags(settings), "--out", two)
     assert result.returncode == 0, result.stderr
     assert result.stdout.count("Validation:") == 1
     curves = [[row["loss"] for row in read_metrics(folder)] for folder in (one.folder, two)]
-    assert len(curves[1]) == 20
+    assert len(curves[1]) == 20 and (two / "loss.png").is_file()
     assert curves[1] == pytest.approx(curves[0], abs=1e-4)
 
     unbroken = weights_file(two)
     undo_last_save(two)
-    result = torchrun("--resume", "--out", str(two), "--device", DEVICE)
-    assert "at step 10 of 20" in result.stderr
+    (tmp_path / "script.py").write_text(RESUME_AND_START_AGAIN)
+    result = torchrun(tmp_path / "script.py", *as_flags(settings), "--out", two)
+    assert result.returncode == 0, result.stderr
+    assert "at step 10 of 20" in result.stderr and "already holds a run" in result.stderr
     assert weights_file(two) == unbroken or DEVICE != "cpu"
-
-    refused = torchrun(*as_flags(settings), "--out", str(two)).stderr
-    assert "already holds a run" in refused
-    assert "RuntimeError" not in refused
