@@ -41,14 +41,9 @@ def spelt_out(given: Values, keeps_auto: bool = False) -> Values:
 
 
 def run_settings(given: Values, parent: ModelSettings | None, defaults: Defaults) -> Settings:
-    """Return the settings of a new run, or of a fine-tune if it has a parent."""
+    """Lay the given settings over the defaults, which depend on the parent, the task and the optimiser."""
     if parent:
         return _fine_tune_settings(_without_auto(given, parent), parent, defaults)
-    return new_settings(given, defaults)
-
-
-def new_settings(given: Values, defaults: Defaults) -> Settings:
-    """Lay the given settings over the defaults, which depend on the task and the optimiser."""
     values = dict(defaults.settings)
     if task := find_task(given.get("data")):
         values |= defaults.tasks.get(task.name, task.defaults)

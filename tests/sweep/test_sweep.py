@@ -389,6 +389,16 @@ def test_a_finished_sweep_loses_nothing_while_its_text_is_away(
     assert (out / "sweep.json").read_bytes() == index
 
 
+def test_a_missing_tokenizer_is_not_taken_for_a_hub_id(tiny, rope_run, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    tokenizer = Path(shutil.copy(rope_run.folder / "tokenizer.json", "mine.json"))
+    file = write(tmp_path, tiny, "", steps=1, tokenizer="mine.json")
+    sweep(file, out="out")
+    tokenizer.unlink()
+    with pytest.raises(minigpt.UserError, match=r"cannot read mine\.json"):
+        sweep(file, out="out")
+
+
 def test_a_missing_data_set_folder_is_not_taken_for_a_hub_id(tiny, documents, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     Path("set").mkdir()
