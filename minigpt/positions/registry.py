@@ -24,13 +24,14 @@ class Entry:
 
     scheme: "str | type[Scheme]"
     reads: tuple[str, ...]
+    takes_scalings: bool = False
 
 
 SCHEMES = {
     "none": Entry("scheme:Scheme", reads=()),
     "sinusoidal": Entry("absolute:Sinusoidal", reads=("pos_scale",)),
     "learned": Entry("absolute:Learned", reads=("pos_scale", "pos_lr")),
-    "rope": Entry("rope_scheme:Rope", reads=ROPE_SETTINGS),
+    "rope": Entry("rope_scheme:Rope", reads=ROPE_SETTINGS, takes_scalings=True),
     "alibi": Entry("biases:Alibi", reads=("pos_scale",)),
     "t5": Entry("biases:T5", reads=("pos_lr",)),
     "fox": Entry("biases:Fox", reads=("pos_scale", "pos_lr")),
@@ -76,4 +77,4 @@ def ignored_settings(name: str) -> set[str]:
 
 def takes_scalings(name: str) -> bool:
     """Say whether the scheme has RoPE's frequencies for a scaling to change."""
-    return name == "rope"
+    return name in SCHEMES and SCHEMES[name].takes_scalings
