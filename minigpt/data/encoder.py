@@ -44,8 +44,8 @@ def _encoded(texts: Texts, tokenizer: Tokenizer, drop_unknown: bool) -> Iterator
         for batch in batches(pieces, BATCH_CHARACTERS):
             for piece, ids in zip(batch, encode(batch), strict=True):
                 if piece.starts_document:
-                    yield start, True
-                yield ids, False
+                    ids = start + ids
+                yield ids, piece.starts_document
             bar.update(sum(len(piece.text.encode()) for piece in batch))
 
 

@@ -223,7 +223,7 @@ Selector = Callable[[str, SourceSettings, bool], Source]  # as `select` is
 
 def select(name: str, settings: SourceSettings, by_content: bool = True) -> Source:
     """Find the source that --data or --val-data names. None of its text is read yet."""
-    _check(settings)
+    _check_encoding(settings.encoding or "utf-8")
     if find_task(name):
         raise UserError(f"{name} is a task, and text is needed here. Give a corpus, a file or a folder.")
     if is_named_corpus(name):
@@ -237,9 +237,8 @@ def select(name: str, settings: SourceSettings, by_content: bool = True) -> Sour
     if path and (files := find_files(path)):
         paths = files_by_split(files) if by_content else {"train": files}
         return Source(name, Files(paths, settings), split, by_content)
-    hint = ""
-    for close in difflib.get_close_matches(name.partition(":")[0], named_corpora(), n=1):
-        hint = f" Did you mean {close!r}?"
+    close = difflib.get_close_matches(name.partition(":")[0], named_corpora(), n=1)
+    hint = f" Did you mean {close[0]!r}?" if close else ""
     raise UserError(
         f"no file, folder or corpus matches {name!r}.{hint} "
         f"Give a path, a glob, hf:ID for a data set on the hub, or one of: {', '.join(named_corpora())}."
@@ -314,12 +313,10 @@ def _parse_hub_name(name: str) -> tuple[str, str | None, str | None]:
     return dataset, config or None, split or None
 
 
-def _check(settings: SourceSettings) -> None:
-    if settings.max_data_mb is not None and not 0 < settings.max_data_mb <= 1e12:
-        raise UserError(f"--max-data-mb must be above 0 and at most 10¹², not {settings.max_data_mb}.")
+def _check_encoding(encoding: str) -> None:
     try:
-        "text".encode(settings.encoding or "utf-8")
+        "text".encode(encoding)
     except LookupError as error:
         raise UserError(
-            f"unknown --encoding {settings.encoding!r}. Use a name such as cp1252, utf-16-le or shift_jis."
+            f"unknown --encoding {encoding!r}. Use a name such as cp1252, utf-16-le or shift_jis."
         ) from error

@@ -1,6 +1,5 @@
 """Documents of any size. They are copied to disk once, and then split and read again in constant memory."""
 
-import codecs
 import re
 import tempfile
 import weakref
@@ -78,15 +77,14 @@ class Texts:
 
     def document(self, start: int, end: int) -> Iterator[str]:
         """Read one document. A long one comes in several strings, which are cut between words."""
-        decoder = codecs.getincrementaldecoder("utf-8")()
-        rest = ""
-        while end - start > PIECE_BYTES:
-            text = rest + decoder.decode(self.file.read(start, start + PIECE_BYTES))
-            cut = _last_word_end(text, len(rest))
-            yield text[:cut]
-            rest = text[cut:]
-            start += PIECE_BYTES
-        yield rest + decoder.decode(self.file.read(start, end))
+        searched = 0  # the characters that the last cut left over
+        for limit in range(start + PIECE_BYTES, end, PIECE_BYTES):
+            text = self.file.read(start, limit).decode(errors="ignore")  # which leaves out half a character
+            head = _whole_words(text, searched)
+            yield head
+            start += len(head.encode())
+            searched = len(text) - len(head)
+        yield self.file.read(start, end).decode()
 
     def pieces(self) -> Iterator[Piece]:
         for start, end in self.ranges():
@@ -94,11 +92,12 @@ class Texts:
                 yield Piece(text, number == 0)
 
 
-def _last_word_end(text: str, earliest: int) -> int:
+def _whole_words(text: str, earliest: int) -> str:
+    """Cut the text after its last whole word, if one ends beyond `earliest`."""
     for pattern in LAST_WORD_ENDS:
         if match := pattern.match(text, earliest):
-            return match.end()
-    return len(text)
+            return text[: match.end()]
+    return text
 
 
 def limited(pieces: Iterable[Piece], megabytes: float | None) -> Iterator[Piece]:
