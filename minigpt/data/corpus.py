@@ -13,7 +13,7 @@ from minigpt.data.sources import BUILT_IN_TOKENIZERS, Selector, Source, select
 from minigpt.data.splits import Split, kept_apart, unseen
 from minigpt.data.tasks import Task, find_task
 from minigpt.data.texts import Piece, Texts
-from minigpt.data.tokenizer import Tokenizer
+from minigpt.data.tokenizer import START_TOKEN, Tokenizer
 from minigpt.settings import DataSettings, SourceSettings
 from minigpt.support.errors import Damaged, UserError, held_warnings, warn
 from minigpt.support.files import write_atomically
@@ -217,7 +217,7 @@ def task_tokenizer(task: Task, given: Tokenizer | None = None) -> Tokenizer:
     """A model that is given a task must have been made for that task's words."""
     if given and [given.decode([i]) for i in range(len(task.words))] != list(task.words):
         raise UserError(f"task:{task.name} has its own words. Train a new model with --data task:{task.name}")
-    return given or vocabularies.word_tokenizer(task.vocabulary)
+    return given or vocabularies.word_tokenizer([*task.words, START_TOKEN])
 
 
 def _task_corpus(task: Task, settings: DataSettings, given: Tokenizer | None) -> Corpus:

@@ -12,7 +12,6 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.random import Generator
 
-from minigpt.data.tokenizer import START_TOKEN
 from minigpt.support.errors import unknown
 
 PREFIX = "task:"
@@ -99,10 +98,6 @@ class Task:
     words: tuple[str, ...] = (*SYMBOLS, ".", "|")
     twins: bool = False  # examples come in twos that hold the same words
     practises_copying: bool = False  # in every other training example. Alone, it stays at a guess for minutes
-
-    @property
-    def vocabulary(self) -> tuple[str, ...]:
-        return (*self.words, START_TOKEN)
 
     def examples(
         self, length: int, seed: int, samples: range, held_out: bool

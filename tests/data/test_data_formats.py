@@ -1,8 +1,9 @@
+"""Files and folders as people save them are read like clean ones."""
+
 import bz2
 import codecs
 import csv
 import gzip
-import io
 import json
 import lzma
 import shutil
@@ -11,13 +12,11 @@ import sys
 import pyarrow as pa
 import pyarrow.parquet
 import pytest
-from hypothesis import given, settings
+from data_support import documents_in, json_lines, saved, table
+from hypothesis import given
 from hypothesis import strategies as st
 
 import minigpt
-from minigpt.data import prepare_scored
-from minigpt.data.vocabularies import byte_tokenizer
-from minigpt.settings import SourceSettings
 from minigpt.support.errors import UserError
 
 DOCUMENTS = ["Café, at nine.", 'She said "no"; then\nleft.', "Blåbär\tär gott"]
@@ -25,33 +24,11 @@ ROWS = [["id", "text"], *enumerate(DOCUMENTS)]
 RECORDS = [{"id": str(i), "text": text} for i, text in enumerate(DOCUMENTS)]
 
 
-def table(rows=ROWS, **dialect):
-    output = io.StringIO()
-    csv.writer(output, lineterminator="\n", **dialect).writerows(rows)
-    return output.getvalue()
-
-
-def json_lines(records=RECORDS):
-    return "".join(json.dumps(record, ensure_ascii=False) + "\n" for record in records)
-
-
-def documents_in(source, **options):
-    _, store = prepare_scored(str(source), SourceSettings(**options), byte_tokenizer())
-    return [bytes(store.document(i)[1:].tolist()).decode() for i in range(store.documents)]
-
-
-def saved(folder, name, content):
-    path = folder / name
-    path.parent.mkdir(parents=True, exist_ok=True)
-    path.write_bytes(content.encode() if isinstance(content, str) else content)
-    return path
-
-
 CLEAN = {
     ".txt": ("\n".join(DOCUMENTS), ["\n".join(DOCUMENTS)]),
-    ".csv": (table(), DOCUMENTS),
-    ".tsv": (table(delimiter="\t"), DOCUMENTS),
-    ".jsonl": (json_lines(), DOCUMENTS),
+    ".csv": (table(ROWS), DOCUMENTS),
+    ".tsv": (table(ROWS, delimiter="\t"), DOCUMENTS),
+    ".jsonl": (json_lines(RECORDS), DOCUMENTS),
     ".json": (json.dumps(RECORDS, indent=2), DOCUMENTS),
 }
 WAYS_OF_SAVING = {
@@ -72,53 +49,52 @@ WAYS_OF_SAVING = {
 @pytest.mark.parametrize("suffix", CLEAN)
 def test_files_as_people_save_them_read_like_clean_ones(suffix, way, tmp_path):
     (content, expected), (compression, save) = CLEAN[suffix], WAYS_OF_SAVING[way]
-    path = saved(tmp_path, f"mina böcker [1]/ett två{suffix.upper()}{compression}", save(content))
+    path = saved(tmp_path / f"mina böcker [1]/ett två{suffix.upper()}{compression}", save(content))
     assert documents_in(path) == documents_in(path.parent) == expected
 
 
 @pytest.mark.parametrize(
     "content",
     [
-        table(delimiter=";"),
-        table(delimiter="|", quoting=csv.QUOTE_ALL),
-        "sep=;\n" + table(delimiter=";"),
-        "My corpus, second edition\n" + table(),
+        table(ROWS, delimiter=";"),
+        table(ROWS, delimiter="|", quoting=csv.QUOTE_ALL),
+        "sep=;\n" + table(ROWS, delimiter=";"),
+        "My corpus, second edition\n" + table(ROWS),
         "sep=,\n" + table([row[1:] for row in ROWS]),
-        "Exported,2024-01-01\n" + table(),
-        "Top 1,000 reviews\n\n" + table(),
+        "Exported,2024-01-01\n" + table(ROWS),
+        "Top 1,000 reviews\n\n" + table(ROWS),
         "Reviews\n" + table([row[1:] for row in ROWS]),
-        "My corpus;\n" + table(delimiter=";"),
-        table().replace("text", "TEXT "),
-        table().replace("text", "Content"),
+        "My corpus;\n" + table(ROWS, delimiter=";"),
+        table(ROWS).replace("text", "TEXT "),
+        table(ROWS).replace("text", "Content"),
         table([[], ROWS[0], ["", ""], *ROWS[1:], [], ["", " "]]),
         table([*ROWS[:2], ROWS[0], *ROWS[2:]]),
         table([ROWS[0], *([*row, ""] for row in ROWS[1:])]),
         table([row[1:] for row in ROWS], delimiter=";"),
-        table(quoting=csv.QUOTE_ALL).replace('","', '", "'),
+        table(ROWS, quoting=csv.QUOTE_ALL).replace('","', '", "'),
     ],
 )
 def test_tables_as_spreadsheets_lay_them_out(content, tmp_path):
-    assert documents_in(saved(tmp_path, "a.csv", content)) == DOCUMENTS
+    assert documents_in(saved(tmp_path / "a.csv", content)) == DOCUMENTS
 
 
-@settings(derandomize=True, deadline=None, max_examples=60)
 @given(
     texts=st.lists(st.text('a ,;|\t"\né').filter(str.strip), min_size=1), delimiter=st.sampled_from(",;\t")
 )
 def test_whatever_the_csv_module_writes_is_read_back(texts, delimiter, tmp_path_factory):
     content = table([["id", "text"], *enumerate(texts)], delimiter=delimiter)
-    assert documents_in(saved(tmp_path_factory.mktemp("csv"), "a.csv", content)) == texts
+    assert documents_in(saved(tmp_path_factory.mktemp("csv") / "a.csv", content)) == texts
 
 
 def test_a_tsv_file_need_not_quote(tmp_path):
-    path = saved(tmp_path, "a.tsv", 'id\ttext\n1\t"Hello," she said\n2\t"Unclosed\n')
+    path = saved(tmp_path / "a.tsv", 'id\ttext\n1\t"Hello," she said\n2\t"Unclosed\n')
     assert documents_in(path) == ['"Hello," she said', '"Unclosed']
 
 
 @pytest.mark.parametrize("name", ["a.jsonl", "a.parquet"])
 def test_a_chat_is_read_once_its_text_is_named(name, tmp_path):
     chats = [{"id": "e3", "turns": [{"by": "a", "value": "Hi"}, {"by": "b", "value": "Bye"}]}] * 2
-    path = saved(tmp_path, name, json_lines(chats))
+    path = saved(tmp_path / name, json_lines(chats))
     if name.endswith("parquet"):
         pa.parquet.write_table(pa.Table.from_pylist(chats), path)
     for column in (None, "turns", "turns.text", "id.text"):
@@ -132,7 +108,7 @@ def test_a_chat_is_read_once_its_text_is_named(name, tmp_path):
 def test_a_quoted_tsv_file_may_hold_indented_lines(tmp_path):
     texts = ["def f():\n\treturn 1", 'He said "hi"']
     assert (
-        documents_in(saved(tmp_path, "a.tsv", table([ROWS[0], *enumerate(texts)], delimiter="\t"))) == texts
+        documents_in(saved(tmp_path / "a.tsv", table([ROWS[0], *enumerate(texts)], delimiter="\t"))) == texts
     )
 
 
@@ -144,22 +120,32 @@ def test_the_only_plain_strings_of_a_parquet_file_are_its_text(tmp_path):
 
 def test_a_stray_script_and_pictures_leave_a_book_as_it_is(tmp_path):
     for name in ["prepare.py", *(f"{number}.png" for number in range(20))]:
-        saved(tmp_path, name, "pass")
-    assert documents_in(saved(tmp_path, "input.txt", "words " * 99).parent) == ["words " * 99]
+        saved(tmp_path / name, "pass")
+    assert documents_in(saved(tmp_path / "input.txt", "words " * 99).parent) == ["words " * 99]
 
 
 def test_a_very_long_number_beside_the_text_does_no_harm(tmp_path):
-    assert documents_in(saved(tmp_path, "a.jsonl", f'{{"n": {"9" * 5000}, "text": "a"}}')) == ["a"]
+    assert documents_in(saved(tmp_path / "a.jsonl", f'{{"n": {"9" * 5000}, "text": "a"}}')) == ["a"]
+
+
+def test_line_endings_and_characters_may_straddle_blocks(tmp_path, monkeypatch):
+    monkeypatch.setattr("minigpt.data.textfile.BLOCK", 7)
+    for suffix, (content, expected) in CLEAN.items():
+        for encoding in ("utf-8", "utf-16"):
+            path = saved(
+                tmp_path / f"{encoding}{suffix}", (content + " ").replace("\n", "\r\n").encode(encoding)
+            )
+            assert "".join(documents_in(path)).strip() == "".join(expected)
 
 
 def test_a_cell_may_hold_a_book(tmp_path):
     book = "word " * 40_000
-    assert documents_in(saved(tmp_path, "a.csv", table([["id", "text"], [1, book]]))) == [book]
+    assert documents_in(saved(tmp_path / "a.csv", table([["id", "text"], [1, book]]))) == [book]
 
 
 def test_json_lines_of_any_usual_shape(tmp_path):
     records = ["bare", {"Text": "a\r\nb", "id": "x"}, {"text": None}, {}, {"id": "y", "text": "c\u2028d"}]
-    assert documents_in(saved(tmp_path, "a.jsonl", json_lines(records) + "\n \n")) == [
+    assert documents_in(saved(tmp_path / "a.jsonl", json_lines(records) + "\n \n")) == [
         "bare",
         "a\nb",
         "c\u2028d",
@@ -167,8 +153,8 @@ def test_json_lines_of_any_usual_shape(tmp_path):
 
 
 def test_the_column_is_named_or_is_the_only_one_with_strings(tmp_path):
-    assert documents_in(saved(tmp_path, "a.jsonl", '{"n": 1, "dikt": "ord"}')) == ["ord"]
-    assert documents_in(saved(tmp_path, "a.csv", "Fråga,text\nhej,hi"), text_column="fråga") == ["hej"]
+    assert documents_in(saved(tmp_path / "a.jsonl", '{"n": 1, "dikt": "ord"}')) == ["ord"]
+    assert documents_in(saved(tmp_path / "a.csv", "Fråga,text\nhej,hi"), text_column="fråga") == ["hej"]
 
 
 @pytest.mark.parametrize("name", ["a.parquet", "a.feather", "a.arrow"])
@@ -186,15 +172,15 @@ def test_columnar_formats(name, tmp_path):
     with pytest.raises(UserError, match="row 1: expected text, found int"):
         documents_in(path, text_column="id")
     with pytest.raises(UserError, match=f"cannot read .*{name}"):
-        documents_in(saved(tmp_path, name, path.read_bytes()[:-500]))
+        documents_in(saved(tmp_path / name, path.read_bytes()[:-500]))
 
 
 @pytest.mark.parametrize(
     ("encoding", "text"), [("cp1252", "blåbär"), ("shift_jis", "日本語"), ("utf-16-le", "abc")]
 )
 def test_a_named_encoding_leaves_utf8_files_alone(encoding, text, tmp_path):
-    saved(tmp_path, "legacy.txt", text.encode(encoding))
-    saved(tmp_path, "modern.txt", "naïve")
+    saved(tmp_path / "legacy.txt", text.encode(encoding))
+    saved(tmp_path / "modern.txt", "naïve")
     assert documents_in(tmp_path, encoding=encoding) == [text, "naïve"]
 
 
@@ -203,7 +189,7 @@ def test_a_named_encoding_leaves_utf8_files_alone(encoding, text, tmp_path):
 def test_an_undecodable_byte_is_located(name, mark, tmp_path):
     good = mark + '"é"\n'.encode() * 5000
     with pytest.raises(UserError, match=f"{name}, line 5001: .*offset {len(good)} .*--encoding"):
-        documents_in(saved(tmp_path, name, good + b"\xe5r"))
+        documents_in(saved(tmp_path / name, good + b"\xe5r"))
 
 
 @pytest.mark.parametrize(
@@ -244,13 +230,13 @@ def test_an_undecodable_byte_is_located(name, mark, tmp_path):
 )
 def test_a_bad_file_is_refused_by_name_and_line(name, content, message, tmp_path):
     with pytest.raises(UserError, match=message):
-        documents_in(saved(tmp_path, name, content))
+        documents_in(saved(tmp_path / name, content))
 
 
 def test_a_folder_is_read_in_order_and_says_what_it_leaves_out(tmp_path, capsys):
     for name in ["b.txt", "a/z.md", "README.md", "cover.jpg", ".hidden.txt", ".git/HEAD"]:
-        saved(tmp_path, name, name)
-    saved(tmp_path, "empty.txt", "")
+        saved(tmp_path / name, name)
+    saved(tmp_path / "empty.txt", "")
     assert documents_in(tmp_path) == ["a/z.md", "b.txt"]
     warnings = capsys.readouterr().err
     assert all(name in warnings for name in ["README.md", "cover.jpg", "empty.txt"])
@@ -259,9 +245,9 @@ def test_a_folder_is_read_in_order_and_says_what_it_leaves_out(tmp_path, capsys)
 
 @pytest.mark.skipif(sys.platform == "win32", reason="needs links")
 def test_each_file_is_read_once_however_links_lead_to_it(tmp_path):
-    data = saved(tmp_path, "data/v2/b.txt", "b").parents[1]
-    saved(tmp_path, "elsewhere/c.txt", "c")
-    saved(tmp_path, "outside.txt", "not asked for")
+    data = saved(tmp_path / "data/v2/b.txt", "b").parents[1]
+    saved(tmp_path / "elsewhere/c.txt", "c")
+    saved(tmp_path / "outside.txt", "not asked for")
     links = {"latest": "v2", "self": ".", "again": ".", "up": "..", "a.txt": "v2/b.txt", "z": "../elsewhere"}
     for name, target in links.items():
         (data / name).symlink_to(target)
@@ -270,25 +256,25 @@ def test_each_file_is_read_once_however_links_lead_to_it(tmp_path):
 
 def test_source_code_is_text_and_a_folder_that_is_nearly_all_left_out_is_refused(tmp_path, capsys):
     for name in ["a.py", "b.rs", "c.txt", "__pycache__/a.pyc"]:
-        saved(tmp_path, name, name)
+        saved(tmp_path / name, name)
     assert documents_in(tmp_path) == ["a.py", "b.rs", "c.txt"]
     assert "1 .py, 1 .rs, 1 .txt" in capsys.readouterr().err
     for number in range(40):
-        saved(tmp_path, f"{number}.page", "words")
+        saved(tmp_path / f"{number}.page", "words")
     with pytest.raises(UserError, match="leave out") as refusal:
         documents_in(tmp_path)
     assert documents_in(str(refusal.value).split("'")[-2]) == ["words"] * 40
 
 
 def test_what_minigpt_wrote_is_never_data(rope_run, tmp_path):
-    saved(tmp_path, "mine.txt", "mine")
+    saved(tmp_path / "mine.txt", "mine")
     shutil.copytree(rope_run, tmp_path / "runs" / "rope")
     minigpt.evaluate(rope_run, lengths="1x", scalings="none", out=tmp_path)
     assert documents_in(tmp_path) == documents_in(tmp_path / "**") == ["mine"]
 
 
 def test_a_size_limit_cuts_between_characters_and_reads_no_further(tmp_path):
-    path = saved(tmp_path, "a.jsonl", '"abcd"\n"åäöåäö"\nbroken')
+    path = saved(tmp_path / "a.jsonl", '"abcd"\n"åäöåäö"\nbroken')
     assert documents_in(path, max_data_mb=9e-6) == ["abcd", "åä"]
 
 

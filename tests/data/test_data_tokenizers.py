@@ -1,3 +1,5 @@
+"""Tokenizers lose no text, and a corpus has the tokens that the library gives."""
+
 import copy
 import json
 import pickle
@@ -6,6 +8,7 @@ from itertools import pairwise
 import numpy as np
 import pytest
 import tokenizers
+from data_support import BYTES
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from tokenizers import decoders, models, normalizers, pre_tokenizers, trainers
@@ -13,7 +16,6 @@ from tokenizers import decoders, models, normalizers, pre_tokenizers, trainers
 from minigpt.data import Tokenizer, find_store, prepare, prepare_scored, vocabularies
 from minigpt.data.encoder import WordMemo
 from minigpt.data.texts import Piece, Texts
-from minigpt.data.vocabularies import byte_tokenizer
 from minigpt.settings import DataSettings, SourceSettings
 from minigpt.support.errors import UserError
 
@@ -21,7 +23,7 @@ ASCII = "The cat's  bowl is empty,\n\nand it's 12 o'clock!\tThe dog's bowl is   
 WHITE_SPACE = "".join(c for c in map(chr, range(0x3001)) if c.isspace())
 AWKWARD_TEXT = st.text() | st.text("ab's1!é日\u180e\u200b" + WHITE_SPACE) | st.text("ab \n")
 
-repeatably = settings(derandomize=True, deadline=None, max_examples=150)
+repeatably = settings(max_examples=150)
 
 
 @pytest.fixture(scope="module")
@@ -82,7 +84,7 @@ def test_bpe_round_trips_and_counts_every_byte(bpe, text):
 @repeatably
 @given(text=st.text())
 def test_the_id_of_a_byte_is_its_value(text):
-    assert byte_tokenizer().encode(text) == list(text.encode())
+    assert BYTES.encode(text) == list(text.encode())
 
 
 def test_a_start_token_counts_no_bytes_and_decodes_to_nothing(bpe):
@@ -264,7 +266,7 @@ def test_characters_that_a_tokenizer_lacks_can_be_dropped(tmp_path, capsys):
     assert "leaving out 2 characters" in capsys.readouterr().err
 
 
-def test_bpe_samples_less_of_a_text_with_no_spaces(tmp_path, monkeypatch):
+def test_bpe_samples_less_of_a_text_with_no_spaces(monkeypatch):
     sizes, sample = [], vocabularies._even_sample
     monkeypatch.setattr(vocabularies, "LONG_WORD_CHARACTERS", 10_000)
     monkeypatch.setattr(

@@ -10,6 +10,7 @@ import zipfile
 
 import pytest
 import zstandard
+from data_support import saved, table
 
 from minigpt import UserError
 from minigpt.data.formats import read_file
@@ -22,17 +23,9 @@ JSON_LINES = "".join(json.dumps(record) + "\n" for record in RECORDS).encode()
 @pytest.fixture
 def read(tmp_path):
     def documents(name, content, text_column=None, encoding=None):
-        if isinstance(content, str):
-            content = content.encode()
-        (tmp_path / name).write_bytes(content)
-        return [piece.text for piece in read_file(tmp_path / name, text_column, encoding)]
+        return [piece.text for piece in read_file(saved(tmp_path / name, content), text_column, encoding)]
 
     return documents
-
-
-def written(rows, **dialect):
-    csv.writer(output := io.StringIO(), **dialect).writerows(rows)
-    return output.getvalue()
 
 
 @pytest.mark.parametrize(
@@ -101,14 +94,14 @@ def test_a_quote_that_was_never_closed_is_found_beside_others_that_were(read):
 @pytest.mark.parametrize("delimiter", ",\t")
 def test_a_cell_of_several_lines_is_not_taken_for_rows(text, delimiter, read):
     for rows in ([["by", "text"], ["Anon", text]], [["text", "by"], [text, "Anon"]]):
-        assert read("a.csv", written(rows, delimiter=delimiter)) == [text]
+        assert read("a.csv", table(rows, delimiter=delimiter)) == [text]
 
 
 def test_a_cell_may_look_like_rows_in_a_file_that_plainly_quotes(read):
     scores = "The scores\n2,3\n4,5"
-    assert read("a.csv", written([["id", "text"], [1, scores]], quoting=csv.QUOTE_ALL)) == [scores]
+    assert read("a.csv", table([["id", "text"], [1, scores]], quoting=csv.QUOTE_ALL)) == [scores]
     texts = ["Two\nlines"] * 10 + [scores]
-    assert read("a.csv", written([["id", "text"], *enumerate(texts)])) == texts
+    assert read("a.csv", table([["id", "text"], *enumerate(texts)])) == texts
 
 
 @pytest.mark.parametrize(
@@ -131,7 +124,7 @@ def test_quotes_in_two_cells_of_a_tsv_file_do_not_join_them(read):
 
 
 def test_a_tsv_file_that_quotes_is_not_read_with_its_marks_for_one_bad_cell(read):
-    content = written([["id", "text"], [1, 'She said "hi"']], delimiter="\t")
+    content = table([["id", "text"], [1, 'She said "hi"']], delimiter="\t")
     with pytest.raises(UserError, match="line 3: a quoted cell does not end"):
         read("a.tsv", content + '2\t"Cut sho')
 

@@ -1,36 +1,21 @@
 """Nothing is scored that was trained on."""
 
-import json
 import random
 import shutil
 
 import pytest
+from data_support import saved, split
 from hypothesis import given
 from hypothesis import strategies as st
 
 import minigpt
-from minigpt.data import prepare
-from minigpt.settings import DataSettings
 
 WORDS = ["".join(random.Random(n).choices("abcdefghijklmnopqrstuvwxyz", k=3 + n % 5)) for n in range(2000)]
-ONCE = {"lengths": "1x", "scalings": "none", "protocol": "chunks"}
+ONCE = {"lengths": "1x", "scalings": "none", "protocol": "chunks", "batch_size": 2000}
 
 
 def passage(seed, words=60):
     return " ".join(random.Random(seed).choices(WORDS, k=words))
-
-
-def saved(path, texts):
-    path.write_text("".join(json.dumps({"text": text}) + "\n" for text in texts), "utf-8")
-    return path
-
-
-def split(source, **changes):
-    corpus = prepare(DataSettings(data=str(source), tokenizer="byte", **changes))
-    return [
-        [bytes(store.document(i)[1:].tolist()).decode() for i in range(store.documents)]
-        for store in (corpus.train, corpus.val)
-    ]
 
 
 def share_in(text, others, size=13):
@@ -56,14 +41,14 @@ COPIES = {
 }
 
 
-@given(st.lists(st.tuples(st.integers(0, 29), st.sampled_from(list(COPIES))), max_size=40), st.randoms())
-def test_no_near_copy_crosses_the_split_in_any_order(tmp_path_factory, copies, order):
+@given(st.lists(st.tuples(st.integers(0, 29), st.sampled_from(list(COPIES))), max_size=40), st.integers())
+def test_no_near_copy_crosses_the_split_in_any_order(tmp_path_factory, copies, seed):
     texts = [passage(n) for n in range(30)] + [COPIES[kind](passage(n)) for n, kind in copies]
     folder = tmp_path_factory.mktemp("texts")
     train, val = split(saved(folder / "a.jsonl", texts))
     assert val and len(train) > len(texts) / 2
     assert max(share_in(text, train) for text in val) < 1 / 3
-    order.shuffle(texts)
+    random.Random(seed).shuffle(texts)
     assert list(map(sorted, split(saved(folder / "b.jsonl", texts)))) == [sorted(train), sorted(val)]
 
 
@@ -240,18 +225,29 @@ def test_the_start_of_the_validation_text_is_shown(tiny, tmp_path, capsys):
     assert "LICENCE \\x1b[2J terms" in capsys.readouterr().err
 
 
-@pytest.fixture(params=["one document", "many"])
-def run(request, tiny, tmp_path, monkeypatch):
-    """A run on text.jsonl, after the cache has been cleared."""
-    texts = [passage(0, 3000)] if request.param == "one document" else [passage(n, 80) for n in range(36)]
+@pytest.fixture(scope="module", params=["one document", "many"])
+def trained(request, tiny, tmp_path_factory):
+    """A run and its texts. The file that it was trained on is gone."""
+    texts = [passage(n, 80) for n in range(36)]
+    if request.param == "one document":
+        texts = [passage(0, 3000)]
+    path = saved(tmp_path_factory.mktemp("trained") / "text.jsonl", texts)
+    run = minigpt.train(**tiny | {"data": path, "steps": 2}, out=path.with_name("run"))
+    path.unlink()
+    return run, texts
+
+
+@pytest.fixture
+def run(trained, tmp_path, monkeypatch):
+    """That run, with an empty cache, and with its texts in text.jsonl in the working folder."""
+    run, texts = trained
+    saved(tmp_path / "text.jsonl", texts)
     monkeypatch.chdir(tmp_path)
-    run = minigpt.train(**tiny | {"data": saved(tmp_path / "text.jsonl", texts), "steps": 2}, out="run")
     monkeypatch.setenv("MINIGPT_CACHE", str(tmp_path / "empty"))
     return run
 
 
-def test_a_run_keeps_its_validation_tokens(run, tmp_path):
-    (tmp_path / "text.jsonl").unlink()
+def test_a_run_keeps_its_validation_tokens(run):
     [row] = minigpt.evaluate(run, **ONCE)["rows"]
     assert row["loss"] == pytest.approx(run.summary["val_loss"], abs=1e-5)
 
@@ -283,7 +279,7 @@ def test_a_file_of_which_only_the_start_was_trained_on(tiny, tmp_path):
     run = minigpt.train(
         **tiny | {"data": tmp_path / "book.txt", "steps": 1}, max_data_mb=0.02, out=tmp_path / "run"
     )
-    [row] = minigpt.evaluate(run, data=tmp_path / "book.txt", batch_size=2000, **ONCE)["rows"]
+    [row] = minigpt.evaluate(run, data=tmp_path / "book.txt", **ONCE)["rows"]
     assert len(text) - 30_000 < row["tokens"] <= len(text) - 18_000
 
 
@@ -301,9 +297,9 @@ def test_models_side_by_side_are_scored_on_what_none_was_trained_on(run, rope_ru
 
 def test_a_fine_tune_is_not_validated_on_what_its_ancestors_were_trained_on(run, tmp_path):
     other = saved(tmp_path / "other.jsonl", [passage(n) for n in range(100, 130)])
-    child = minigpt.train(init_from=run, data=other, steps=1, out="child")
+    child = minigpt.train(init_from=shutil.copytree(run, "parent"), data=other, steps=1, out="child")
     mixed = saved(tmp_path / "mixed.jsonl", [split("text.jsonl")[0][0][:400], passage("new")])
-    shutil.rmtree(run.folder)
+    shutil.rmtree("parent")
     grandchild = minigpt.train(init_from=child, val_data=mixed, steps=1, out="grandchild")
     assert grandchild.summary["val_tokens"] == len(passage("new"))
     assert minigpt.train(resume=True, out=grandchild).finished

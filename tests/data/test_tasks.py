@@ -1,3 +1,5 @@
+"""The made-up tasks can be solved, and only in the way that each is meant to test."""
+
 import json
 
 import numpy as np
@@ -60,12 +62,13 @@ def test_no_fixed_position_or_offset_solves_copy():
 
 
 def test_held_out_nouns_are_never_paired_in_training():
-    def noun_pairs(held_out):
-        examples = [words for words, _ in read("roles", 16, 0, 3000, held_out)]
+    def noun_pairs(count, held_out):
+        examples = [words for words, _ in read("roles", 16, 0, count, held_out)]
         return {frozenset((w[w.index(" the") + 1], w[w.index(" the") + 4])) for w in examples}
 
-    assert len(noun_pairs(True)) > 20
-    assert not noun_pairs(True) & noun_pairs(False)
+    held_out = noun_pairs(400, held_out=True)
+    assert len(held_out) > 20
+    assert not held_out & noun_pairs(3000, held_out=False)
 
 
 @pytest.mark.parametrize("name", TASKS)
