@@ -156,6 +156,7 @@ def find_store(fingerprint: str, folder: Path | None = None) -> TokenStore | Non
 
 
 def copy_store(store: TokenStore, folder: Path) -> None:
+    """Write a store into a folder of its own, from which `find_store` can open it."""
     folder.mkdir(exist_ok=True)
     for other in folder.glob("tokens.*"):
         other.unlink()

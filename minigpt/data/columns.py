@@ -48,7 +48,7 @@ def only_column(matches: list[str], record: Record, wanted: str | None, where: s
 
 def record_texts(records: Rows, wanted: str | None) -> Rows:
     """Take the text from each record. All of them must keep it under the same key."""
-    names: list[str] = []
+    names: list[str] = []  # the column is chosen again only when these change
     column = ""
     for where, record in records:
         if not isinstance(record, dict):
@@ -56,11 +56,12 @@ def record_texts(records: Rows, wanted: str | None) -> Rows:
         elif record:
             if list(record) != names:
                 names = list(record)
-                matches, keys = matching_paths(names, wanted)
+                matches, keys = matching_paths(names, wanted)  # the keys lead from the column to the text
                 is_guess = not matches and not wanted
                 if is_guess:
                     matches = [name for name in names if isinstance(record[name], str)]
-                previous, column = column, only_column(matches, record, wanted, where)
+                previous = column
+                column = only_column(matches, record, wanted, where)
                 if previous and _plain(previous) != _plain(column):
                     raise UserError(
                         f"{where}: the text seems to be in {column!r} here, but in {previous!r} before. "
@@ -70,13 +71,18 @@ def record_texts(records: Rows, wanted: str | None) -> Rows:
                 raise _ask_for_column(where, record)
             value = record[column]
             if keys or isinstance(value, list | dict):
-                parts = list(_follow(value, keys))
-                is_absent = value and not parts and wanted not in _paths(record)
-                is_text = all(isinstance(part, str) for part in parts)
-                if not wanted or isinstance(value, str) or is_absent or not is_text:
-                    raise _ask_for_column(where, record)
-                value = "\n\n".join(parts)
+                value = _nested_text(value, keys, record, wanted, where)
             yield where, value
+
+
+def _nested_text(value: Any, keys: list[str], record: Record, wanted: str | None, where: str) -> str:
+    """Join the strings that the keys lead to, such as the turns of a chat. They must have been asked for."""
+    parts = list(_follow(value, keys))
+    is_absent = value and not parts and wanted not in _paths(record)
+    is_text = all(isinstance(part, str) for part in parts)
+    if not wanted or isinstance(value, str) or is_absent or not is_text:
+        raise _ask_for_column(where, record)
+    return "\n\n".join(parts)
 
 
 def as_text(where: str, value: Any) -> str:
@@ -98,6 +104,7 @@ def as_text(where: str, value: Any) -> str:
 
 
 def list_columns(record: Record) -> str:
+    """Name a record's columns for a message."""
     return ", ".join(repr(path[:60]) for path in _paths(record)[:30])
 
 

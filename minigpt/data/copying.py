@@ -67,7 +67,7 @@ def add_repeats(row: np.ndarray, tokens: np.ndarray, random: Generator, near: bo
         if near:
             distance = int(size * (beyond / size) ** random.random())
         else:
-            distance = random.integers(size, beyond)
+            distance = int(random.integers(size, beyond))
         at = random.integers(beyond - distance)
         if random.random() < SCRAMBLED:  # so that only copying can predict the repeat
             row[at : at + size] = tokens[random.integers(len(tokens), size=size)]

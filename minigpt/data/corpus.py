@@ -7,7 +7,7 @@ from pathlib import Path
 
 from minigpt.data import vocabularies
 from minigpt.data.cache import Facts, TokenStore, build_once, digest, find_store, workspace
-from minigpt.data.encoder import store_texts
+from minigpt.data.encoder import Encoder
 from minigpt.data.overlap import Sketch
 from minigpt.data.sources import BUILT_IN_TOKENIZERS, Selector, Source, select
 from minigpt.data.splits import Split, kept_apart, unseen
@@ -37,12 +37,13 @@ class Corpus:
 
 @dataclass(frozen=True)
 class TrainedOn:
-    """This is what a model has been trained on already, and so must not be scored on."""
+    """A model must not be scored on the text that these sketches stand for, since it was trained on it."""
 
     sketches: Sequence[Sketch] = ()
     validation: str | None = None  # the fingerprint of the tokens that it was validated on
 
     def key(self) -> list[str | None]:
+        """List what the tokens to be scored depend on."""
         if not self.sketches:
             return []
         return [self.validation, *(sketch.fingerprint for sketch in self.sketches)]
@@ -83,7 +84,8 @@ def prepare(
         train, val = _split(data, val_data, settings)
         chosen = tokenizer or vocabularies.new_tokenizer(settings.tokenizer, settings.vocab_size, train, val)
         name = (val_data or data).name
-        val_store, _ = _store_unseen(val, name, trained_on, chosen, settings, work)
+        encoder = Encoder(chosen, settings.drop_unknown, work)
+        val_store, _ = _store_unseen(val, name, trained_on, encoder)
         if val_store is None:
             raise UserError(
                 f"the parent was trained on all the validation text of {name}. "
@@ -95,7 +97,7 @@ def prepare(
         sketch.save(folder)
         return {
             "tokenizer": chosen.fingerprint,
-            "stores": [store_texts(train, data.name, chosen, settings, work), val_store],
+            "stores": [encoder.store(train, data.name), val_store],
             "sketch": sketch.fingerprint,
         }
 
@@ -111,6 +113,7 @@ def prepare(
 
 
 def _split(data: Source, val_data: Source | None, settings: DataSettings) -> Split:
+    """Give the training and the validation text that the settings ask for, unless either is empty."""
     if val_data is None:
         train, val = data.train_and_validation()
     else:
@@ -144,10 +147,11 @@ def prepare_scored(
 
     def build(folder: Path, work: Path) -> Facts:
         texts = data.everything()
+        encoder = Encoder(tokenizer, settings.drop_unknown, work)
         if data.split == "train":
             is_seen = unseen(texts, trained_on.sketches).size() < texts.size()
-            return {"store": store_texts(texts, source, tokenizer, settings, work), "is_seen": is_seen}
-        store, is_seen = _store_unseen(texts, source, trained_on, tokenizer, settings, work)
+            return {"store": encoder.store(texts, source), "is_seen": is_seen}
+        store, is_seen = _store_unseen(texts, source, trained_on, encoder)
         if store is None:
             raise UserError(
                 f"the model was trained on all of {source}, so its score would be too good. Name other text "
@@ -169,19 +173,19 @@ def prepare_scored(
 
 
 def _store_unseen(
-    texts: Texts, name: str, trained_on: TrainedOn, tokenizer: Tokenizer, settings: SourceSettings, work: Path
+    texts: Texts, name: str, trained_on: TrainedOn, encoder: Encoder
 ) -> tuple[str | None, bool]:
     """Store what was not trained on, if any. Return its fingerprint, and whether text was left out."""
     kept = unseen(texts, trained_on.sketches)
     if kept.size() > texts.size() / 2:
-        whole = store_texts(texts, name, tokenizer, settings, work)
+        whole = encoder.store(texts, name)
         # A model's own validation text was checked in full, where a sketch is only a sample.
         if kept.size() == texts.size() or whole == trained_on.validation:
             return whole, False
     if not kept.size():
         return None, True
     warn(f"{1 - kept.size() / texts.size():.1%} of the text from {name} was trained on, and is not scored.")
-    return store_texts(kept, name, tokenizer, settings, work), True
+    return encoder.store(kept, name), True
 
 
 def prepare_strings(
@@ -221,6 +225,7 @@ def task_tokenizer(task: Task, given: Tokenizer | None = None) -> Tokenizer:
 
 
 def _task_corpus(task: Task, settings: DataSettings, given: Tokenizer | None) -> Corpus:
+    """Draw a few examples from each side of a task's split, which a run records the hashes of."""
     if settings.val_data or settings.tuning:
         raise UserError("a task holds out its own examples. Leave out --val-data and --tuning.")
     train, _ = task.examples(task.defaults["context"], 0, range(32), held_out=False)

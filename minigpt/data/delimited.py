@@ -46,6 +46,7 @@ class Table:
         return any(name.startswith(" ") for name in self.header)
 
     def lines(self) -> Iterator[str]:
+        """Give the lines below the header."""
         return islice(read_lines(self.path, self.encoding), self.header_line, None)
 
     def rows(self) -> Rows:

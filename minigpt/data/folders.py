@@ -43,6 +43,7 @@ def find_files(source: str) -> list[Path]:
 
 
 def visible_files(folder: Path) -> list[Path]:
+    """List all files at any depth, except the hidden ones."""
     return _matching_files(Path(glob.escape(str(folder)), "**"))
 
 

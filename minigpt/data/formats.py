@@ -29,7 +29,7 @@ def read_file(path: Path, wanted: str | None, encoding: str | None) -> Iterator[
         yield from map(Piece, filter(str.strip, texts))
         return
     blocks = read_blocks(path, encoding)
-    start = ""
+    start = ""  # blank blocks wait here until the file proves to have text
     for block in blocks:
         start += block
         if block.strip():
@@ -38,6 +38,7 @@ def read_file(path: Path, wanted: str | None, encoding: str | None) -> Iterator[
 
 
 def _read_json(path: Path, wanted: str | None, encoding: str | None) -> Rows:
+    """Read a JSON table. If that fails, the layout of the whole file may be the better explanation."""
     try:
         yield from record_texts(_json_records(path, encoding), wanted)
     except UserError:
@@ -57,10 +58,12 @@ def _json_records(path: Path, encoding: str | None) -> Rows:
 
 
 def _not_blank(lines: Iterator[str]) -> Iterator[tuple[int, str]]:
+    """Number the lines from 1, and pass on those that have text."""
     return ((number, line) for number, line in enumerate(lines, 1) if line.strip())
 
 
 def _parse_json(text: str, path: Path, first_line: int) -> Any:
+    """Parse text that begins on this line of the file."""
     try:
         return DECODER.decode(text)
     except json.JSONDecodeError as error:
@@ -76,9 +79,9 @@ def _refuse_other_layouts(path: Path, encoding: str | None) -> None:
     """Say what a file of JSON is, if it could not be read because it is no series of records."""
     lines = read_lines(path, encoding)
     number, text = next(_not_blank(lines), (1, ""))
-    is_indented = text.rstrip().endswith(("{", "[", ","))
     if not text.lstrip().startswith("{"):
         return
+    is_indented = text.rstrip().endswith(("{", "[", ","))
     if is_indented:
         text += "".join(lines)
     try:

@@ -26,7 +26,7 @@ WIKITEXT_TITLE = re.compile(r" ?= [^=].* =\s*")  # a section has two or more equ
 
 @dataclass(frozen=True)
 class HubSet:
-    """What is read of such a data set stays in the cache, so another tokenizer needs no second download."""
+    """A hub set keeps what it has read in the cache, so another tokenizer needs no second download."""
 
     dataset: str
     config: str | None
@@ -38,12 +38,14 @@ class HubSet:
         return float(self.max_data_mb or DEFAULT_MEGABYTES)
 
     def key(self) -> str:
+        """A data set on the hub counts by its name, and a local one by its files too."""
         content = None
         if Path(self.dataset).is_dir():
             content = content_key(visible_files(Path(self.dataset)))
         return digest(self.dataset, self.config, self.text_column, self.megabytes, content)
 
     def splits(self) -> list[str]:
+        """Ask for the names of the splits once, and keep them in the cache."""
         path = self._downloads / "splits.json"
         with suppress(Damaged, KeyError):
             return read_json(path)["splits"]
@@ -54,6 +56,7 @@ class HubSet:
         return splits
 
     def read(self, split: str) -> Texts:
+        """Copy one split up to the size limit, with a document for each row or WikiText article."""
         rows = self._rows(split)
         pieces: Iterator[Piece] = map(Piece, filter(str.strip, rows))
         if self.config and self.config.startswith("wikitext-"):
@@ -116,6 +119,7 @@ class HubSet:
 
     @contextmanager
     def _explaining_failure(self) -> Iterator[None]:
+        """Turn any error of `datasets` into one message with a remedy."""
         try:
             yield
         except UserError:

@@ -30,7 +30,7 @@ ODD = np.array([0x9E3779B97F4A7C15, 0xC2B2AE3D27D4EB4F, 0xD6E8FEB86659FD93], np.
 
 @dataclass(frozen=True, eq=False)
 class Comparable(Texts):
-    """These documents also have the normal form in which they are compared. `comparable` makes them."""
+    """Comparable documents also have the normal form in which they are compared. See `comparable`."""
 
     normalised: Texts
     keys: np.ndarray  # a hash of each normal form, which copies share
@@ -108,6 +108,7 @@ class Sketch:
 
     @classmethod
     def of(cls, texts: Texts, most_spans: int, every: int = 1) -> "Sketch":
+        """Sketch a text by one span in `every`, or by fewer if it would have over `most_spans`."""
         documents = comparable(texts)
         every = max(every, math.ceil(documents.normalised.size() / most_spans))
         spans = (_sorted_unique(hashes) for hashes, _ in documents.spans(every))
@@ -153,11 +154,12 @@ class Sketch:
 
 
 def _slots(hashes: np.ndarray, table: np.ndarray) -> np.ndarray:
+    """Give each hash a place in a table whose length is a power of two."""
     return (hashes.view(np.int64) >> 24) & (len(table) - 1)
 
 
 def _sorted_unique(hashes: np.ndarray) -> np.ndarray:
-    """This is np.unique, which is many times slower on large random numbers."""
+    """Do as np.unique does, which is many times slower on large random numbers."""
     hashes = np.sort(hashes)
     return np.append(hashes[:1], hashes[1:][np.diff(hashes) != 0])
 
@@ -181,6 +183,7 @@ class Overlap(NamedTuple):
 
 
 def overlap(documents: Comparable, sketch: Sketch) -> Overlap:
+    """Look up each document, and each of its sampled spans, in the sketch."""
     copies, where = sketch.find(documents.keys)
     is_copy = np.bincount(copies, minlength=len(documents)) > 0
     occurrences = np.bincount(where, minlength=len(sketch.hashes))

@@ -8,7 +8,7 @@ import lzma
 import re
 import zlib
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager, nullcontext, suppress
 from itertools import chain
 from pathlib import Path
 from typing import IO, Any
@@ -78,9 +78,10 @@ def format_suffix(path: Path) -> str:
 @contextmanager
 def reading(path: Path, *other_errors: type[Exception]) -> Iterator[None]:
     """Explain a failure to read this file."""
+    errors: tuple[type[Exception], ...] = (OSError, EOFError, UnicodeError, zlib.error, lzma.LZMAError)
     try:
         yield
-    except (OSError, EOFError, UnicodeError, zlib.error, lzma.LZMAError, *other_errors) as error:
+    except errors + other_errors as error:
         reason = str(getattr(error, "strerror", None) or error).rstrip(".")
         raise UserError(
             f"cannot read {path}: {reason}. Check that the file is whole, that you may read it, "
@@ -147,16 +148,16 @@ def _choose_encoding(path: Path, head: bytes, given: str | None) -> str:
     if given is None:
         _refuse_binary(head.decode("latin-1"), path, 1)
         return "utf-8"
-    try:
-        # --encoding is for the other files: it must not garble the UTF-8 ones in the same folder.
-        if False in set(map(str.isascii, codecs.iterdecode(_byte_blocks(path), "utf-8"))):
+    # --encoding must not garble the other files in a folder, which are UTF-8 throughout and not just ASCII.
+    with suppress(UnicodeDecodeError):
+        is_ascii = [text.isascii() for text in codecs.iterdecode(_byte_blocks(path), "utf-8")]
+        if not all(is_ascii):
             return "utf-8"
-    except UnicodeDecodeError:
-        pass
     return given
 
 
 def _refuse_binary(text: str, path: Path, first_line: int) -> None:
+    """Refuse text with a NUL byte. `first_line` is the line of the file on which it starts."""
     before, nul, _ = text.partition("\0")
     if nul:
         line = first_line + before.count("\n")

@@ -1,5 +1,6 @@
 """Documents of any size. They are copied to disk once, and then split and read again in constant memory."""
 
+import os
 import re
 import tempfile
 import weakref
@@ -28,11 +29,11 @@ class Piece(NamedTuple):
 
 
 class ScratchFile:
-    """This file is on the cache's disk, but has no name there. It is gone as soon as nothing refers to it."""
+    """A scratch file has no name on the cache's disk, so it is gone as soon as nothing refers to it."""
 
     def __init__(self) -> None:
-        cache_folder().mkdir(parents=True, exist_ok=True)
-        self.stream = tempfile.TemporaryFile(dir=cache_folder())  # noqa: SIM115 (the next line closes it)
+        folder = cache_folder() if os.access(cache_folder(), os.W_OK) else None  # --text needs no cache
+        self.stream = tempfile.TemporaryFile(dir=folder)  # noqa: SIM115 (the next line closes it)
         weakref.finalize(self, self.stream.raw.close)
 
     def read(self, start: int, end: int) -> bytes:

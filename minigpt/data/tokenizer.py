@@ -99,6 +99,7 @@ class Tokenizer:
         return self.start_id
 
     def ends_text(self, token: int) -> bool:
+        """Say whether generation stops at this token."""
         if self.origin:
             return token in self.origin.end_ids
         return not self.token_bytes[token]
@@ -157,6 +158,7 @@ class Tokenizer:
         return sorted(characters - self._representable)
 
     def _survives(self, character: str) -> bool:
+        """A character survives if it is still there after it has been encoded and decoded."""
         if unicodedata.category(character) == "Cs":  # half of a surrogate pair is not text
             return False
         decoded = self.decode(self._ids([f"a{character}a"])[0])  # white space is kept only between words

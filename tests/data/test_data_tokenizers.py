@@ -14,7 +14,7 @@ from hypothesis import strategies as st
 from tokenizers import decoders, models, normalizers, pre_tokenizers, trainers
 
 from minigpt.data import Tokenizer, find_store, prepare, prepare_scored, vocabularies
-from minigpt.data.encoder import WordMemo
+from minigpt.data.encoder import Encoder
 from minigpt.data.texts import Piece, Texts
 from minigpt.settings import DataSettings, SourceSettings
 from minigpt.support.errors import UserError
@@ -132,7 +132,7 @@ def test_a_saved_tokenizer_is_the_same_here_and_in_tokenizers(kind, ascii_file, 
 
 @repeatably
 @given(text=AWKWARD_TEXT.filter(bool))
-def test_looking_words_up_gives_the_tokens_of_the_whole_text(text):
+def test_looking_words_up_gives_the_tokens_of_the_whole_text(text, tmp_path_factory):
     # With a merge for every pair of neighbouring bytes, a cut in a wrong place shows.
     splitter = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
     [(symbols, _)] = splitter.pre_tokenize_str(text)
@@ -141,8 +141,9 @@ def test_looking_words_up_gives_the_tokens_of_the_whole_text(text):
     backend = tokenizers.Tokenizer(models.BPE({token: i for i, token in enumerate(vocabulary)}, merges))
     backend.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
     expected = backend.encode(text).ids
-    [packed] = WordMemo(Tokenizer(backend)).encode([Piece(text)])
-    assert np.frombuffer(packed, np.uint16).tolist() == expected
+    encoder = Encoder(Tokenizer(backend), drop_unknown=False, work=tmp_path_factory.getbasetemp())
+    store = find_store(encoder.store(Texts.write([Piece(text)]), "the text"))
+    assert store.tokens[1:].tolist() == expected
 
 
 @pytest.mark.parametrize("kind", ["bpe", "smollm", "normalizer", "pre_tokenizer"])

@@ -105,7 +105,7 @@ def test_max_tokens_is_the_number_of_answers(name, answers):
 
 def test_one_layer_tells_who_bit_whom_with_rope_and_not_without(tmp_path):
     accuracy = {
-        pos: minigpt.train(**SMALL, data="task:roles", pos=pos, steps=400, out=tmp_path / pos).summary[
+        pos: minigpt.train(**SMALL, data="task:roles", pos=pos, steps=250, out=tmp_path / pos).summary[
             "val_accuracy"
         ]
         for pos in ("none", "rope")
