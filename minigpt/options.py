@@ -158,7 +158,7 @@ class SweepOptions(OwnCode):
     out: str | None = None
     """The sweep's folder. By default, runs/ and the sweep's name."""
     jobs: Annotated[int, at_least(1), at_most(1024)] | None = None
-    """How many jobs run at once on this machine. By default, one for each GPU, or else for each core."""
+    """How many jobs run at once on this machine. By default, one for each GPU or core, up to 128."""
     executor: Literal["local", "slurm"] = "local"
     """slurm sends the jobs to a cluster, and waits for them."""
     dry_run: bool = False

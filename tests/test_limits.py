@@ -56,7 +56,7 @@ def task_run(tmp_path_factory):
         ("train --config hex.toml", "--steps must be at most"),
         ("train --config float.toml", "--lr"),
         ("evaluate deep", "damaged"),
-        ("evaluate hf:deep", "unreadable"),
+        ("evaluate hf:deep", "damaged"),
     ],
     ids=lambda value: value[:40],
 )
