@@ -32,7 +32,8 @@ class Parser(argparse.ArgumentParser):
 def parse(model: type[Flags], words: list[str], program: str) -> Flags:
     """The model, filled from the words. `--help` prints the help and exits."""
     parser = Parser(program, usage="%(prog)s", description=model.__doc__, argument_default=argparse.SUPPRESS)
-    flags = {}
+    flags = {}  # each field's name, by its flag
+    negations = {}  # such as --qk-norm, by --no-qk-norm
     for name, field in model.model_fields.items():
         match field.metadata:
             case [Positional(shown, nargs)]:
@@ -41,6 +42,8 @@ def parse(model: type[Flags], words: list[str], program: str) -> Flags:
             case _:
                 parser.add_argument(flag(name), **_help_for(field))
                 flags[flag(name)] = name
+                if field.annotation is bool:
+                    negations[flag(f"no_{name}")] = flag(name)
     parser.usage = f"{parser.usage} [FLAGS]"
 
     given: dict[str, Any] = {}
@@ -53,8 +56,8 @@ def parse(model: type[Flags], words: list[str], program: str) -> Flags:
             continue
         head, *attached = word.split("=", 1)
         head = head.lower().replace("_", "-")
-        if head.startswith("--no-") and not attached:
-            head, attached = head.replace("no-", "", 1), ["false"]
+        if head in negations and not attached:
+            head, attached = negations[head], ["false"]
         if head not in flags:
             raise unknown("flag", word.partition("=")[0], flags)
         name = flags[head]

@@ -6,11 +6,11 @@ import math
 from collections.abc import Callable
 from typing import Annotated, Any, Literal, TypeVar
 
-from pydantic import AfterValidator, BeforeValidator, Field
+from pydantic import AfterValidator, BeforeValidator, Field, SkipValidation
 
 from minigpt.probe_registry import DEFAULT_PROBES, PROBES
 from minigpt.settings import Device, Source, SourceSettings, Switch
-from minigpt.support.errors import UserError, match_case
+from minigpt.support.errors import UserError, choice, match_case
 from minigpt.support.tables import listing
 from minigpt.support.validation import (
     Checked,
@@ -25,7 +25,7 @@ from minigpt.support.validation import (
 )
 
 Result = TypeVar("Result")
-ProbeName = Literal[*PROBES]  # type: ignore[valid-type]
+ProbeName = Annotated[str, AfterValidator(lambda name: match_case(name, PROBES))]
 WrittenLength = Annotated[str, BeforeValidator(str)]  # such as 1000 or 4x
 Text = Annotated[str, must_be("a string that is not empty", bool)]
 ScalingName = Annotated[str, AfterValidator(lambda name: match_case(name, ["auto"]))]
@@ -93,9 +93,9 @@ class EvaluateOptions(MeasureOptions):
 
 class ProbeOptions(MeasureOptions):
     probes: tuple[ProbeName, ...] = Field(
-        (), description=f"Any of {listing(list(PROBES))}. By default all but timings, such as decoding."
+        (), description=f"Any of {listing(list(PROBES))}. By default, {listing(DEFAULT_PROBES)}."
     )
-    pairs: Any = None
+    pairs: SkipValidation[str | list[Any] | None] = None
     """Your own sentences for pairs: a table with the columns good and bad. From Python, also a list."""
     distances: tuple[WrittenLength, ...] = ()
     """Where recall plants its passages, written as lengths are. By default, 7/8 of 1× and its doublings."""
@@ -104,6 +104,8 @@ class ProbeOptions(MeasureOptions):
 
     def check(self) -> None:
         super().check()
+        for name in self.probes:
+            choice("probe", name, PROBES)
         for name, option in (("pairs", "pairs"), ("recall", "distances")):
             if getattr(self, option) and name not in (self.probes or DEFAULT_PROBES):
                 raise UserError(f"{flag(option)} is for the {name} probe. Add it to --probes.")

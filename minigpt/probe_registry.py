@@ -9,18 +9,21 @@ from typing import NamedTuple
 class Probe(NamedTuple):
     """What the rest of minigpt knows of a probe."""
 
-    title: str  # of its table where a report shows models side by side
+    title: str  # of its table in a report
     headline: str  # the metric in that table
     form: str  # the format of that metric
     metrics: tuple[str, ...]  # all that `minigpt.results` keeps
     item: str | None = None  # the key that tells its rows apart, besides the scaling and the length
-    # For the estimate of its time: how many windows, and how many short passages, one sample runs in a cell.
+    by_default: bool = True  # it runs when --probes names none
+    # These two serve only the estimate of its time: roughly how many forward passes each of --samples takes
+    # at one length, over whole windows and over short passages.
     windows: float = 0
     passages: int = 0
     by_length: bool = False  # it runs at each of --lengths, and not at the training length alone
     by_scaling: bool = True  # it runs under each of --scalings
     needs_our_layers: bool = False  # it looks inside a `Transformer`
-    is_timing: bool = False  # it needs an idle machine, so it runs only when it is named
+    needs_rope: bool = False
+    is_timing: bool = False  # it needs an idle machine
 
 
 PROBES = {
@@ -58,6 +61,7 @@ PROBES = {
         "off",
         windows=9,
         passages=96,
+        needs_rope=True,
         by_scaling=False,
         needs_our_layers=True,
     ),
@@ -93,6 +97,7 @@ PROBES = {
         by_length=True,
         needs_our_layers=True,
         is_timing=True,
+        by_default=False,
     ),
 }
-DEFAULT_PROBES = [name for name, probe in PROBES.items() if not probe.is_timing]
+DEFAULT_PROBES = [name for name, probe in PROBES.items() if probe.by_default]

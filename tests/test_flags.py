@@ -1,6 +1,7 @@
 """Flags as people and wandb agents type them."""
 
 import json
+from pathlib import Path
 
 import pytest
 from support import as_flags
@@ -105,6 +106,7 @@ def test_texts_stay_whole(called_with):
         "--steps",
         "--lr -1e-3",
         "--no-steps",
+        "--no-out",
     ],
 )
 def test_what_has_no_meaning_is_refused(words, capsys):
@@ -139,3 +141,15 @@ def test_a_users_own_nope_is_never_taken_for_ours(tiny, tmp_path):
     del minigpt.positions.registry.SCHEMES["NoPE"]
     with pytest.raises(minigpt.UserError, match="--scheme-file"):
         minigpt.load(run.folder)
+
+
+@pytest.mark.parametrize(
+    "keywords", [{"text": Path("notes.txt")}, {"data": False}, {"out": False}, {"stride": True}]
+)
+def test_a_keyword_of_another_type_is_not_taken_for_its_spelling(keywords):
+    with pytest.raises(minigpt.UserError, match="must be a valid"):
+        minigpt.evaluate("run", **keywords)
+
+
+def test_an_agents_none_leaves_the_pairs_unset(called_with):
+    assert called_with("probe", "run", "--pairs=None")[1] == {"pairs": None}

@@ -133,3 +133,10 @@ def test_the_page_fits_and_its_controls_choose_the_map(found, rope_run):
             percent = float(re.search(r"([\d.]+)%", reading)[1])
             assert percent == pytest.approx(100 * float(weights[key]), rel=0.07)
     assert trouble == []
+
+
+def test_a_leading_space_stays_in_the_table_and_none_is_no_text(rope_run, tmp_path):
+    summary = minigpt.inspect(rope_run, " a b", "a b", length="0", out=tmp_path).summary()
+    assert "|  a b " in summary and "| a b " in summary
+    with pytest.raises(minigpt.UserError, match="--text"):
+        minigpt.inspect(rope_run, None)

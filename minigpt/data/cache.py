@@ -72,7 +72,7 @@ def build_once(
     key = digest(CACHE_VERSION, recipe())
     folder = cache_folder() / "recipes" / key
 
-    def recall() -> Result:
+    def load_cached() -> Result:
         facts = read_json(folder / "stores.json")
         result = load(folder, facts)
         for message in facts["warnings"]:
@@ -80,17 +80,17 @@ def build_once(
         return result
 
     with suppress(UserError, KeyError):
-        return recall()
+        return load_cached()
     with workspace(key) as work:
         with suppress(UserError, KeyError):  # another run may have built it while this one waited
-            return recall()
+            return load_cached()
         folder.mkdir(parents=True, exist_ok=True)
         with held_warnings() as warnings:
             facts = build(folder, work)
         if digest(CACHE_VERSION, recipe()) != key:
             raise UserError("the data changed while it was being read. Try again once it is complete.")
         write_json(folder / "stores.json", facts | {"warnings": warnings})
-    return recall()
+    return load_cached()
 
 
 def write_documents(pieces: Iterable[tuple[bytes, bool]], file: IO[bytes]) -> np.ndarray:
@@ -120,10 +120,13 @@ class TokenStore:
 
     @property
     def documents(self) -> int:
+        """The number of documents."""
         return len(self.offsets) - 1
 
     def document(self, index: int) -> np.ndarray:
-        return self.tokens[self.offsets[:-1][index] : self.offsets[1:][index]]
+        """The tokens of one document. A negative index counts from the end."""
+        starts, ends = self.offsets[:-1], self.offsets[1:]
+        return self.tokens[starts[index] : ends[index]]
 
 
 def write_store(pieces: Iterable[tuple[bytes, bool]], dtype: np.dtype, work: Path) -> str:

@@ -1,6 +1,7 @@
 """Which text is trained on, and which is held out. docs/data.md gives the rules.
 
-A function that makes a split returns (training text, validation text).
+A function that makes a split returns (training text, validation text). Texts are compared by their spans,
+which are short runs of words, and a sketch holds the hashes of a sample of those. overlap.py has both.
 """
 
 import re
@@ -19,7 +20,7 @@ HELD_OUT_EVERY = 12
 VALIDATION_BYTES = 10_000_000
 COMPARED_SPANS = 1 << 21  # of the validation text. A longer one is compared by a sample
 BOILERPLATE = 5  # a span that the training text has this often is a header or a template
-TRIES = 3
+FOLDS_TRIED = 3
 PASSAGE_BYTES = 4096  # at least
 PASSAGE_SPANS = 32  # about as many of a passage's spans are compared, or more
 VERBATIM = 0.9  # the share of its spans from which a passage counts as repeated
@@ -29,7 +30,7 @@ Split = tuple[Texts, Texts]
 
 
 def by_position(texts: Texts) -> Split:
-    """Hold out documents 5, 17, 29 and so on, or the last tenth of a single text."""
+    """Hold out documents 5, 17, 29 and so on, but fewer of a large text. A lone one gives its end."""
     if len(texts) == 1:
         return _cut_off_last_tenth(texts)
     every = max(HELD_OUT_EVERY, texts.size() // VALIDATION_BYTES)
@@ -62,7 +63,7 @@ def by_content(texts: Texts) -> Split:
         return kept_apart(texts.with_ranges(sorted([*others.ranges(), *head.ranges()])), tail)
 
     tries = []
-    for fold in np.unique(folds[folds >= 0])[:TRIES]:
+    for fold in np.unique(folds[folds >= 0])[:FOLDS_TRIED]:
         held_out = documents[folds == fold].distinct()
         train, val = _without_near_copies(documents[folds != fold], held_out)
         tries.append((train, val))
@@ -102,8 +103,12 @@ def _without_near_copies(train: Comparable, val: Comparable) -> Split:
     common = overlap(train, sketch)
     is_copy = common.is_near_copy
     # A shared template does not make a document a copy, or much of the training text could go.
-    is_copy[is_copy] = overlap(train[is_copy], sketch[common.occurrences < BOILERPLATE]).is_near_copy
-    still_trained_on = [sketch[common.occurrences > overlap(train[is_copy], sketch).occurrences]]
+    # So the suspects are judged again, by the rare spans alone.
+    rare_spans = sketch[common.occurrences < BOILERPLATE]
+    is_copy[is_copy] = overlap(train[is_copy], rare_spans).is_near_copy
+    # A span is still trained on if the training text has it more often than the copies, which now leave.
+    in_copies = overlap(train[is_copy], sketch).occurrences
+    still_trained_on = [sketch[common.occurrences > in_copies]]
     kept = val[~_is_seen(val, still_trained_on)]
     return train[~is_copy], _without_seen_passages(kept, still_trained_on)
 
@@ -141,6 +146,7 @@ def _is_seen(documents: Comparable, trained_on: Sequence[Sketch]) -> np.ndarray:
         is_seen |= common.is_near_copy
         is_judged_by_spans = (common.sampled > 0) & ~common.is_copy
         excerpts = common.is_near_copy[is_judged_by_spans].sum()
+        # Most of those that could be judged are excerpts, and they are more than a stray few.
         if excerpts > max(is_judged_by_spans.sum() / 2, len(documents) / 10):
             is_seen |= common.sampled == 0
     return is_seen

@@ -9,17 +9,26 @@ from minigpt.model.transformer import Transformer
 from minigpt.positions.layout import layer_kinds
 from minigpt.settings import ModelSettings
 from minigpt.support.errors import UserError
+from minigpt.support.validation import flag
 
-# transformers calls a Mistral with both windowed and global layers a Ministral.
-FAMILIES = ("llama", "mistral", "ministral", "qwen2", "qwen3", "smollm3")
+# We load these as our own model. transformers calls a Mistral with both windowed and global layers a
+# Ministral.
+CONVERTED_FAMILIES = ("llama", "mistral", "ministral", "qwen2", "qwen3", "smollm3")
 WINDOWED = "sliding_attention"
 TOKENS = "model.embed_tokens.weight"
 HEAD = "lm_head.weight"
+# An export holds these settings, or refuses them. It must never drop one that is added later.
+EXPORTED = {
+    *("pos", "pos_scale", "layers", "heads", "dim", "context", "kv_heads", "head_dim", "mlp_dim", "dropout"),
+    *("qk_norm", "qkv_bias", "tie_embeddings", "embedding_norm", "token_scale", "norm_eps"),
+    *("window", "global_every", "nope_every", "rope_theta", "rope_pairing", "rope_fraction", "rope_values"),
+    *("rope_scaling", "rope_factor", "rope_original_context"),
+}
 
 
 def read_settings(config: Any) -> ModelSettings | None:
     """Return the settings that should compute what a config describes, or None if there are none."""
-    if config.model_type not in FAMILIES or config.hidden_act not in ("silu", "swish"):
+    if config.model_type not in CONVERTED_FAMILIES or config.hidden_act not in ("silu", "swish"):
         return None
     head_dim = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
     try:
@@ -76,6 +85,8 @@ def write_config(s: ModelSettings, vocab_size: int, tied: bool) -> dict[str, Any
             f"the formats for export have only RoPE, and this model's positions are {s.pos!r}. "
             "Share the run folder instead, or train with --pos rope."
         )
+    for name in s.model_dump(include=set(ModelSettings.model_fields) - EXPORTED, exclude_defaults=True):
+        raise UserError(f"no format has {flag(name)}. Share the run folder, or train without it.")
     family, own_keys = _family(s)
     return {
         "architectures": [f"{family}ForCausalLM"],
@@ -105,7 +116,7 @@ def _family(s: ModelSettings) -> tuple[str, dict[str, Any]]:
     has_both_types = has_window and GLOBAL in layer_types
 
     traits = {"--qk-norm": s.qk_norm, "--qkv-bias": s.qkv_bias, "--nope-every": not all(rotates)}
-    flags = [flag for flag, has in traits.items() if has]
+    flags = [name for name, has in traits.items() if has]
     if len(flags) > 1:
         raise UserError(
             f"no format has {' with '.join(flags)}. Share the run folder, or train with one of them alone."
@@ -137,7 +148,7 @@ def _family(s: ModelSettings) -> tuple[str, dict[str, Any]]:
 
 
 def their_names(s: ModelSettings) -> dict[str, list[str]]:
-    """Return, for each of our parameters, those of transformers that it holds, one below the other."""
+    """Return, for each of our parameters, those of transformers that it holds, joined along dimension 0."""
     in_a_block = {
         "attention_norm.weight": ["input_layernorm.weight"],
         "attention.qkv.weight": [f"self_attn.{name}_proj.weight" for name in "qkv"],

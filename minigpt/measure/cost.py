@@ -86,7 +86,7 @@ class Work:
         # The timed batch is like the longest of the work, but small enough to be over soon.
         tokens = int(np.clip(TIMED / self._flops(Passes(1, 1, SCORED)), 64, 4096))
         longest = max((p.length for part in self.parts.values() for p in part.passes), default=1)
-        length = min(longest, tokens, 2048)
+        length = min(longest, tokens, self.model.max_length or 2048, 2048)
         rows = tokens // length
         seconds_per_flop = self._time(rows, length) / self._flops(Passes(rows, length, SCORED * length))
 

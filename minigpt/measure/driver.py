@@ -64,7 +64,7 @@ SomeResults = TypeVar("SomeResults", bound=Results)
 
 
 class Measurement(Subject):
-    """A model with its text, its series and its lengths. Mistakes in a request are met as this is made."""
+    """A model with its text, its series and its lengths. Making one refuses a request that cannot be met."""
 
     def __init__(
         self, given: Model, options: MeasureOptions, compared: Sequence[Model] = (), reads_text: bool = True
@@ -74,7 +74,7 @@ class Measurement(Subject):
         self.options = options
         self.data = self.choose_text(options, compared)
         self.series, self.lengths = plan_request(self.settings, options, bool(compared), self.window_scaling)
-        self.inside = self._longest_inside(reads_text and not self.data.task)
+        self.base_length = self._base_length(reads_text and not self.data.task)
         self.notes: list[str] = []
         if not options.lengths:
             self._fit_default_lengths()
@@ -92,8 +92,8 @@ class Measurement(Subject):
             if self.data.task or length <= self.data.sizes.max():
                 self.require_window(length)
 
-    def _longest_inside(self, reads_text: bool) -> int:
-        """1×, or else the longest halving of it that the documents and the memory allow."""
+    def _base_length(self, reads_text: bool) -> int:
+        """The training length, halved until the documents and the memory allow it."""
         length, sizes = self.settings.context, self.data.sizes
         if reads_text and sizes.max() < length:
             # One unusually long document would give few targets, so half of the text must have room.
@@ -106,14 +106,15 @@ class Measurement(Subject):
     def _fit_default_lengths(self) -> None:
         """Leave out the lengths that the memory cannot hold or, if 1× is out of reach, shorten them all."""
         usual = self.lengths
-        if self.inside == self.settings.context:
+        if self.base_length == self.settings.context:
             self.lengths = [n for n in usual if self.model.why_too_long(n) or self.fits_in_memory(n)]
         else:
-            halvings = [str(max(1, self.inside // 2**times)) for times in range(len(usual))]
+            halvings = [str(max(1, self.base_length // 2**times)) for times in range(len(usual))]
             shorter = self.options.replace(lengths=halvings)
-            as_it_is, self.lengths = plan_request(self.settings, shorter, in_comparison=True)
+            # As in a comparison, the model then has only the scalings that were named, or else its own.
+            own_series, self.lengths = plan_request(self.settings, shorter, in_comparison=True)
             if not self.options.factor:  # the default scalings would have nothing to extend
-                self.series = as_it_is
+                self.series = own_series
         if self.lengths != usual:
             self.notes.append(
                 f"the lengths end at {self.lengths[-1]:,} tokens, since the text or the memory allows no more"
@@ -121,7 +122,7 @@ class Measurement(Subject):
 
     def carry_out(
         self,
-        form: type[SomeResults],
+        results_class: type[SomeResults],
         parts: dict[str, Part],
         assemble: Callable[[dict[str, Any]], dict[str, Any]],
         request: list[Any],
@@ -132,14 +133,14 @@ class Measurement(Subject):
         `assemble` turns what the parts return, by name, into results. `request` holds whatever else tells
         this measurement from another of the same model, text and cells. `out` is the checked --out.
         """
-        work = Work(self.model, parts, form.how_to_shorten)
+        work = Work(self.model, parts, results_class.how_to_shorten)
         with precision(self.model.device, self.options.precision == "bf16"):
             if self.options.dry_run:
-                return form(model=self.model.source, data=self.data.name, **work.estimate())
+                return results_class(model=self.model.source, data=self.data.name, **work.estimate())
             outcomes = work.run(lambda: self._unfinished_folder([list(parts), request]))
-        results = form(self._provenance() | finite(assemble(outcomes)))
+        results = results_class(self._provenance() | finite(assemble(outcomes)))
         if self.home and not self.options.out:
-            out = self.home / f"{form.kind}s" / self._folder_name(results, request)
+            out = self.home / f"{results_class.kind}s" / self._folder_name(results, request)
         results.save(out)
         return results
 
@@ -199,7 +200,7 @@ class Measurement(Subject):
         return name
 
 
-def checked_out(out: str | None, kind: Kind, files: Iterable[str]) -> Path | None:
+def free_out_folder(out: str | None, kind: Kind, files: Iterable[str]) -> Path | None:
     """The folder for --out, checked before any work. `files` may be written beside results.json."""
     if not out:
         return None

@@ -5,7 +5,9 @@ from typing import NamedTuple
 import numpy as np
 
 USABLE_RATIO = 1.05
-COPIES = 0.5  # nats per token. Merely favouring the words that it has seen gains a model far less
+# A model counts as copying if a repeated passage is this many nats per token easier. Merely favouring the
+# words that it has seen gains it far less.
+COPYING_GAIN = 0.5
 ROUNDING = 1e-4  # a smaller change of the output is no change
 
 
@@ -21,7 +23,7 @@ class Totals(NamedTuple):
 
     @property
     def shifts(self) -> np.ndarray:
-        """How far the mean moves when each document is left out."""
+        """For each document, the mean minus the mean without that document."""
         return (self.sums - self.mean * self.counts) / (self.counts.sum() - self.counts)
 
 
@@ -40,7 +42,10 @@ def mean_interval(
 
 
 def behind_best(rivals: list[Totals]) -> list[bool | None]:
-    """Whether an interval, paired by document, puts each rival above the lowest. None where there is none."""
+    """Whether an interval, paired by document, puts each rival above the lowest.
+
+    All are None if any rival has fewer than two documents, which give no interval.
+    """
     if any(np.count_nonzero(rival.counts) < 2 for rival in rivals):
         return [None] * len(rivals)
     # At other lengths, a task has other numbers of examples.
@@ -69,7 +74,7 @@ def _margin(shifts: np.ndarray, counts: np.ndarray) -> float:
 
 
 def usable_length(ratios: dict[int, float | None], trained: int) -> int | None:
-    """The longest length up to which every measured perplexity from 1× on is within 5% of the baseline."""
+    """The longest length whose perplexity is at most 5% above the baseline, before any from 1× on is not."""
     usable = None
     for length, ratio in sorted(ratios.items()):
         if ratio is not None and ratio <= USABLE_RATIO:

@@ -149,6 +149,7 @@ class Transformer(LanguageModel):
         return self.logits(self.hidden(ids, cache))
 
     def logits(self, hidden: Tensor) -> Tensor:
+        """The fused losses repeat this product with `output_weight`, so put any change in `hidden`."""
         return linear(hidden, self.output_weight)
 
     def hidden(self, ids: Tensor, cache: Cache | None = None, start: int = 0) -> Tensor:

@@ -1,4 +1,8 @@
-"""Each layer's bands: the scheme's own, under the model's scaling, windows and unrotated layers."""
+"""Each layer's bands: the scheme's own, under the model's scaling, windows and unrotated layers.
+
+A `Band` says how a query meets the keys in one range of distances: with which rotation and which bias. Its
+`start` and `stop` are distances behind the query, and its `since` and `until` are places in the sequence.
+"""
 
 import math
 from dataclasses import replace
@@ -87,7 +91,7 @@ def _checked(hook: str, bands: list[Band], scheme: Scheme, length: int) -> list[
     """Refuse what a user's hook returned, unless it is a list of bands whose biases reach far enough."""
     if not isinstance(bands, list | tuple) or not bands or not all(isinstance(b, Band) for b in bands):
         raise UserError(f"the scheme's `{hook}` gave {type(bands).__name__}, where a list of Band is needed.")
-    if not overrides(scheme, hook):
+    if not overrides(scheme, hook):  # the message should name the hook that the user wrote
         hook = "bias"
     heads = scheme.layout.heads
     for band in bands:

@@ -3,7 +3,8 @@
 from functools import partial
 
 from minigpt.data.tasks import TASKS
-from minigpt.measure.statistics import COPIES
+from minigpt.measure.statistics import COPYING_GAIN
+from minigpt.probe_registry import PROBES
 from minigpt.report import plots
 from minigpt.report.document import Element, Paragraph, Picture, Section
 from minigpt.report.lines import Line, cell, comparable, line_table, measured_on, pivot_table, rows_of
@@ -48,7 +49,7 @@ def recall(arms: list[Arm]) -> Section:
         elements.append(
             Paragraph(
                 "These models cannot copy inside their training length, or not with every seed, so they get "
-                f"no map. A gain of {COPIES} nats per token counts as copying."
+                f"no map. A gain of {COPYING_GAIN} nats per token counts as copying."
             )
         )
         gains = [[cell(line.get("best_gain_inside").estimate(), ".2f")] for line in lines]
@@ -68,7 +69,18 @@ def recall(arms: list[Arm]) -> Section:
             elements.append(
                 pivot_table(f"Pass keys recited at {length:,} tokens, by depth.", lines, rows, ".0%")
             )
-    return Section("Use of context", elements + _tables(arms, "length", CONTEXT_TABLES))
+    return Section("Use of context", elements + _tables(arms, "length", CONTEXT_TABLES) + _other_probes(arms))
+
+
+def _other_probes(arms: list[Arm]) -> list[Element]:
+    """A probe that has no table of its own in this file gets the one that the registry describes."""
+    shown = {"recall", "passkey", *(source for source, _, _ in CONTEXT_TABLES | ORDER_TABLES)}
+    elements = []
+    for name, probe in PROBES.items():
+        if name not in shown:
+            across = "item" if probe.item else "length"
+            elements += _tables(arms, across, {(name, probe.headline, probe.form): f"{probe.title}."})
+    return elements
 
 
 def _against_perplexity(arms: list[Arm]) -> list[Element]:

@@ -10,7 +10,7 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import LogLocator, MaxNLocator, NullLocator
 from wcwidth import wcswidth
 
-from minigpt.measure.statistics import COPIES
+from minigpt.measure.statistics import COPYING_GAIN
 from minigpt.report.lines import Line, rows_of
 from minigpt.study.arms import Arm
 from minigpt.support.figures import COLOURS, heat_maps, legend, new_figure, plot_lines, rendered
@@ -135,7 +135,7 @@ def trade_off(points: dict[str, tuple[float, float]], multiple: int) -> Figure:
         }
         axes.plot([ratio], [gain], label=name, markersize=8, alpha=0.85, **look)
     axes.axvline(1, color="grey", linewidth=0.8)
-    axes.axhline(COPIES, color="grey", linewidth=0.8)
+    axes.axhline(COPYING_GAIN, color="grey", linewidth=0.8)
     if max(ratio for ratio, _ in points.values()) > 4:
         axes.set_xscale("log", base=2)
         axes.xaxis.set_major_formatter("{x:,.10g}")

@@ -25,7 +25,7 @@ from minigpt.support.files import PathLike, write_together
 from minigpt.support.lock import holds, own_names, require_free
 from minigpt.support.tables import inert
 from minigpt.support.validation import Assignments, assigned
-from minigpt.training.resolve import spelt_out
+from minigpt.training.resolve import normalised
 
 DEFAULT_OUT = Path("runs", "report")
 FILES = (RESULTS, "claims.json", "results.csv", "table.tex", "report.md", "report.html")
@@ -40,7 +40,7 @@ def write_report(
     folders: Folders, out: PathLike | None, baseline: Assignments = ()
 ) -> tuple[Path, list[Element], str]:
     """The path of report.html, what it opens with, and results.csv."""
-    asked = shareable_settings(spelt_out(Settings.typed(assigned(baseline, "--baseline"))))
+    asked = shareable_settings(normalised(Settings.typed(assigned(baseline, "--baseline"))))
     given = as_paths(folders)
     has_a_home = len(given) == 1 and (holds(given[0], "sweep") or holds(given[0], "report"))
     folder = Path(out).expanduser() if out else given[0] if has_a_home else DEFAULT_OUT

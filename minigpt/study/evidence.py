@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 
-from minigpt.measure.statistics import COPIES
+from minigpt.measure.statistics import COPYING_GAIN
 from minigpt.runs.records import Json, ReportedModel
 from minigpt.study.arms import Arm
 from minigpt.study.effects import difference, loss_at
@@ -75,7 +75,7 @@ def _is_hybrid(arm: Arm) -> bool:
 
 def copies(arm: Arm) -> bool:
     """Inside its training length, with every seed."""
-    return min(arm.get("copying", "best_gain_inside").values.values(), default=0) >= COPIES
+    return min(arm.get("copying", "best_gain_inside").values.values(), default=0) >= COPYING_GAIN
 
 
 def best(arms: list[Arm]) -> Arm | None:

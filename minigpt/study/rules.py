@@ -3,7 +3,7 @@
 import math
 from functools import partial
 
-from minigpt.measure.statistics import COPIES, ROUNDING
+from minigpt.measure.statistics import COPYING_GAIN, ROUNDING
 from minigpt.measure.statistics import USABLE_RATIO as FLAT
 from minigpt.study.arms import Arm
 from minigpt.study.effects import difference
@@ -146,7 +146,7 @@ def slow_pairs(e: Evidence) -> list[Part]:
     able = [
         a
         for a in e.text
-        if min(a.get("bands", "far_recall", item="none").values.values(), default=0) >= COPIES
+        if min(a.get("bands", "far_recall", item="none").values.values(), default=0) >= COPYING_GAIN
     ]
     intact, without = (get(best(able), "bands", "far_recall", item=off).values for off in ("none", "slow"))
     lost = BySeed({key: 1 - without[key] / value for key, value in intact.items()})
@@ -205,7 +205,7 @@ def keeps_perplexity(scaling: str, multiple: int, e: Evidence) -> list[Part]:
 def keeps_recall(scaling: str, multiple: int, e: Evidence) -> list[Part]:
     distance, gain = far_recall(e.extendable, multiple, Variant(scaling))
     what = f"Recall from {distance:,} tokens back (nats){_on(e.extendable)}"
-    return [judge(what, lambda: gain, "above", COPIES, ".2f")]
+    return [judge(what, lambda: gain, "above", COPYING_GAIN, ".2f")]
 
 
 def _over_documents(row: Row, metric: str) -> Estimate:
@@ -226,7 +226,7 @@ def pretrained_recall(scaling: str, e: Evidence) -> list[Part]:
         row = max(rows_at_4x(model, scaling, "recall"), key=lambda row: row["distance"], default=None)
         if row and 4 * row["distance"] > row["length"]:
             what = f"Recall from {row['distance']:,} tokens back, {model.name} (nats)"
-            parts.append(weigh(what, _over_documents(row, "gain"), "above", COPIES, ".2f"))
+            parts.append(weigh(what, _over_documents(row, "gain"), "above", COPYING_GAIN, ".2f"))
     return parts
 
 
@@ -260,7 +260,7 @@ def flat_means_used(e: Evidence) -> list[Part]:
             hides_it = variant and variant.scaling.startswith("window")  # so it would fail by construction
             if gain and rise and rise.estimate().exp().mean <= FLAT and not hides_it:
                 what = f"Recall from {distance:,} tokens back, {arm.label_under(variant)} (nats)"
-                parts.append(judge(what, partial(BySeed, gain.values), "above", COPIES, ".2f"))
+                parts.append(judge(what, partial(BySeed, gain.values), "above", COPYING_GAIN, ".2f"))
     return parts
 
 

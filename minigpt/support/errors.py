@@ -13,7 +13,7 @@ from typing import Any
 
 _HELD_WARNINGS: ContextVar[list[str] | None] = ContextVar("held warnings", default=None)
 STOP_SIGNALS = ("SIGINT", "SIGTERM", "SIGUSR2")  # USR2 is Slurm's time limit, under submitit
-FATAL_SIGNALS = ("SIGHUP", "SIGUSR1", "SIGBREAK")  # these count only if nothing else handles or ignores them
+STOP_SIGNALS_IF_UNHANDLED = ("SIGHUP", "SIGUSR1", "SIGBREAK")
 REMEDIES = {
     errno.EACCES: "Check that you may read and write it and the folders above it, or give another path.",
     errno.ENOENT: "Check the spelling of the path, and that nothing moved it meanwhile.",
@@ -70,7 +70,9 @@ def deferred_signals() -> Iterator[list[int]]:
     before = {}
     if threading.current_thread() is threading.main_thread():  # no other may handle signals
         for number in signal.Signals:
-            would_kill = number.name in FATAL_SIGNALS and signal.getsignal(number) is signal.SIG_DFL
+            would_kill = (
+                number.name in STOP_SIGNALS_IF_UNHANDLED and signal.getsignal(number) is signal.SIG_DFL
+            )
             if number.name in STOP_SIGNALS or would_kill:
                 before[number] = signal.signal(number, remember)
     try:
@@ -141,7 +143,7 @@ def warn(message: str) -> None:
 
 @contextmanager
 def held_warnings() -> Iterator[list[str]]:
-    """Warnings go into this list and are not shown, unless an error follows, which they may explain."""
+    """Warnings go into this list and are shown only if a `UserError` follows, which they may explain."""
     held: list[str] = []
     before = _HELD_WARNINGS.set(held)
     try:
@@ -155,7 +157,7 @@ def held_warnings() -> Iterator[list[str]]:
         raise
 
 
-class Output:
+class PipeSafeStream:
     """A stream whose reader may leave, as `head` does, or `tee` on Ctrl-C. That must cost no work."""
 
     def __init__(self, stream: Any) -> None:
@@ -186,5 +188,5 @@ class Output:
 @contextmanager
 def surviving_closed_pipes() -> Iterator[None]:
     """Work goes on if whoever reads stdout or stderr goes away."""
-    with redirect_stdout(Output(sys.stdout)), redirect_stderr(Output(sys.stderr)):
+    with redirect_stdout(PipeSafeStream(sys.stdout)), redirect_stderr(PipeSafeStream(sys.stderr)):
         yield

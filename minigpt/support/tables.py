@@ -23,7 +23,15 @@ def table(header: list[str], rows: list[Any], prose: bool = False, style: str = 
 
     header, *rows = [[printable(re.sub(r"[\t\n]", " ", cell)) for cell in row] for row in [header, *rows]]
     alignment = "left" if prose else "right"
-    return tabulate(rows, header, style, disable_numparse=True, stralign=alignment, colalign=["left"])
+    return tabulate(
+        rows,
+        header,
+        style,
+        disable_numparse=True,
+        preserve_whitespace=True,
+        stralign=alignment,
+        colalign=["left"],
+    )
 
 
 def grouped(rows: list[Row], key: str = "label") -> dict[Any, list[Row]]:

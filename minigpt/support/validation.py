@@ -5,6 +5,7 @@ import os
 import re
 import reprlib
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from functools import cache
 from typing import Annotated, Any, Literal, Self, get_args, get_origin
 
 from pydantic import AfterValidator, BaseModel, ConfigDict, ValidationError
@@ -71,20 +72,18 @@ def by_field_name(given: Mapping[str, Any], names: Collection[str], kind: str = 
 
 def _as_meant(name: str, value: Any, annotation: Any) -> Any:
     """Read a value as people and wandb agents write it: None, 1e3, any letter case, one item for a list."""
-    if isinstance(value, os.PathLike):
+    if isinstance(value, os.PathLike) and name != "text":  # a file's name must not be scored as its text
         value = os.fspath(value)
     if get_origin(annotation) is tuple:
         return [_as_meant(name.removesuffix("s"), item, get_args(annotation)[0]) for item in _as_list(value)]
     if get_origin(annotation) is Literal:
         return choice(name.replace("_", " "), value, get_args(annotation))
-    if not isinstance(value, str | bool):
+    types = _types_in(annotation)
+    if isinstance(value, bool) and types & {int, float}:
+        return str(value)  # pydantic would take it for 0 or 1, but `layers = true` is a slip
+    if not isinstance(value, str):
         return value
 
-    types = _types_in(annotation)
-    if isinstance(value, bool):
-        if bool in types:
-            return value
-        return str(value)  # pydantic would take it for 0 or 1, but `layers = true` is a slip
     if str in types:
         means_none = value == "None" and name not in NONE_IS_A_NAME and not os.path.lexists(value)
     else:
@@ -104,6 +103,7 @@ def _as_list(value: Any) -> Iterable[Any]:
     return value
 
 
+@cache
 def _types_in(annotation: Any) -> set[Any]:
     """The members of a union, without their ranges."""
     if get_origin(annotation) is Annotated:

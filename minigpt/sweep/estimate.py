@@ -158,14 +158,18 @@ def preview(plan: Plan, left: list[Job], device_name: str, at_once: int) -> dict
 def describe_preview(preview: dict[str, Any]) -> str:
     """What --dry-run prints."""
     rows = []
+    settings = [set(run["settings"].items()) for run in preview["runs"]]
+    shared = set.intersection(*settings)
     for run in preview["runs"]:
+        own = [f"{name}={value}" for name, value in run["settings"].items() if (name, value) not in shared]
         time_left = "unknown" if run["seconds_left"] is None else duration(run["seconds_left"])
-        rows.append([Path(run["folder"]).name, run["state"], str(run["jobs_left"]), time_left])
+        rows.append([Path(run["folder"]).name, run["state"], str(run["jobs_left"]), time_left, " ".join(own)])
     wait = "unknown, since a model does not fit in this machine's memory"
     if preview["seconds_left"] is not None:
         wait = f"roughly {duration(preview['seconds_left'])} on this machine, with --jobs {preview['jobs']}"
+    header = ["Run", "State", "Jobs left", "Time left", "Own settings"]
     noun = "run" if len(rows) == 1 else "runs"
     return (
         f"{preview['title']}: {len(rows)} {noun} in {Path(preview['folder'], 'runs')}\n\n"
-        f"{table(['Run', 'State', 'Jobs left', 'Time left'], rows)}\n\nTime left: {wait}."
+        f"{table(header, rows, prose=True)}\n\nTime left: {wait}."
     )

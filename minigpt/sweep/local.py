@@ -6,11 +6,14 @@ file lock while its jobs may run. It lets go to stop them, as the system does if
 
 import _thread
 import gc
+import multiprocessing
 import os
+import re
 import threading
 import warnings
+from collections.abc import Iterator
 from concurrent.futures import FIRST_COMPLETED, Future, wait
-from contextlib import ExitStack, suppress
+from contextlib import contextmanager, suppress
 from functools import cache
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -19,6 +22,7 @@ from unittest.mock import patch
 import loky
 import torch
 from filelock import FileLock
+from tqdm import tqdm
 
 from minigpt.support.devices import pick_device
 from minigpt.support.errors import Interrupted, deferred_signals, note
@@ -51,7 +55,6 @@ def slots(device_name: str, jobs: int | None) -> list[str]:
 
 def run_locally(state: SweepState, devices: list[str]) -> None:
     """Do the jobs that are left, with one worker for each of `devices`."""
-    workers: dict[int, loky.ProcessPoolExecutor] = {}  # by slot
     running: dict[Future[None], tuple[int, Job]] = {}
     idle = list(range(len(devices)))
     warnings.filterwarnings("ignore", "A worker was restarted")  # by loky, after a job that took much memory
@@ -59,7 +62,7 @@ def run_locally(state: SweepState, devices: list[str]) -> None:
         deferred_signals() as signals,
         patch.dict(os.environ, ENVIRONMENT),
         TemporaryDirectory() as scratch,
-        ExitStack() as shutdowns,
+        _workers() as workers,
         FileLock(Path(scratch, "running")) as lock,
     ):
         while state.left() and not signals:
@@ -70,7 +73,7 @@ def run_locally(state: SweepState, devices: list[str]) -> None:
                 try:
                     future = workers[slot].submit(_run_in_worker, *arguments)
                 except (KeyError, loky.BrokenProcessPool):  # It has not been started, or it has ended.
-                    workers[slot] = shutdowns.enter_context(loky.ProcessPoolExecutor(max_workers=1))
+                    workers[slot] = loky.ProcessPoolExecutor(max_workers=1)
                     future = workers[slot].submit(_run_in_worker, *arguments)
                 running[future] = slot, job
             state.show_running()
@@ -82,7 +85,26 @@ def run_locally(state: SweepState, devices: list[str]) -> None:
         if signals:
             note("Stopping, once each training has saved its step.")
             raise Interrupted("Stopped. To continue, run the same command again.", signals[0])
-        shutdowns.close()  # before the lock is let go, so that the workers end in the ordinary way
+        for worker in workers.values():  # before the lock is let go, so that they end in the ordinary way
+            worker.shutdown()
+
+
+@contextmanager
+def _workers() -> Iterator[dict[int, loky.ProcessPoolExecutor]]:
+    """Yield a place for the workers, by slot, and wait at the end for those that are in it.
+
+    Python forbids children to a daemonic process, such as one of a `multiprocessing.Pool`, lest they outlive
+    it. Ours cannot, so the ban is lifted.
+    """
+    workers: dict[int, loky.ProcessPoolExecutor] = {}
+    process = multiprocessing.current_process()
+    was_daemon, process.daemon = process.daemon, False
+    try:
+        yield workers
+    finally:
+        process.daemon = was_daemon
+        for worker in workers.values():
+            worker.shutdown()
 
 
 def next_job(state: SweepState) -> Job | None:
@@ -99,6 +121,8 @@ def _cause(future: Future[None]) -> str:
     report = " ".join(str(future.exception()).split())
     if "SIGKILL" in report:
         return "its process was killed, as happens when memory runs out. Try fewer --jobs."
+    if signal := re.search(r"SIG[A-Z]+(?=\()", report):
+        return f"its process was ended by {signal[0]}."
     return f"its process has ended. {report}"
 
 
@@ -126,4 +150,5 @@ def _watch_the_sweep(lock: str) -> None:
             _BUSY.acquire()
         os._exit(0)
 
+    tqdm.set_lock(threading.RLock())  # Its own is a semaphore, which an abrupt end would leak.
     threading.Thread(target=watch, daemon=True).start()

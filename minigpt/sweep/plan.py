@@ -28,7 +28,7 @@ from minigpt.sweep.identity import find_folder, identity, run_name, slug
 from minigpt.sweep.jobs import Job, Model
 from minigpt.sweep.spec import Group, Stage, Sweep
 from minigpt.training.defaults import Defaults, fitted_to_text, todays_defaults
-from minigpt.training.resolve import run_settings, spelt_out
+from minigpt.training.resolve import normalised, run_settings
 
 MOST_RUNS = 10_000
 LONG_CONTEXT = 8192  # From here on few texts reach 4×, so `evaluate` fits the lengths to the text.
@@ -125,7 +125,7 @@ class Plan:
 
     def _add_run(self, given: Json, parent: Model | None = None, merges: bool = False) -> Model:
         """Add a training. With `merges`, runs that differ only in what their scheme ignores are one."""
-        given = spelt_out({"wandb_group": self.folder.name} | given | self._tracking, keeps_auto=True)
+        given = normalised({"wandb_group": self.folder.name} | given | self._tracking, keeps_auto=True)
         parent_settings = None
         if given.get("init_from"):
             parent = parent or self._existing_model(given["init_from"])
@@ -186,7 +186,7 @@ class Plan:
 
     def _load_model(self, source: str) -> Model:
         """Load a model from outside the sweep. Its folder here is named after its weights and its shape."""
-        source = spelt_out({"init_from": source})["init_from"]
+        source = normalised({"init_from": source})["init_from"]
         loaded, _ = load(source)
         mark = {"crc32": checksum(loaded.state_dict())}
         settings = Settings(**self.defaults.settings | loaded.settings.part(ModelSettings))
@@ -257,7 +257,7 @@ def _measuring_arguments(options: MeasureOptions, s: Settings) -> Json:
 def _matching(where: Json, models: list[Model]) -> list[Model]:
     """Pick the models that have one of the listed values, for each setting of `where`."""
     for name, values in where.items():
-        wanted = [spelt_out({name: value})[name] for value in values]
+        wanted = [normalised({name: value})[name] for value in values]
         present = dict.fromkeys(getattr(model.asked, name) for model in models)
         models = [model for model in models if getattr(model.asked, name) in wanted]
         if not models:

@@ -35,7 +35,7 @@ from minigpt.sweep.plan import DEFAULTS, Plan
 from minigpt.sweep.slurm import require_slurm, run_on_slurm
 from minigpt.sweep.spec import as_toml, listed, read_sweep
 from minigpt.sweep.state import INDEX, SweepState
-from minigpt.training.resolve import spelt_out
+from minigpt.training.resolve import normalised
 
 PATHS = {"data", "val_data", "tokenizer", "init_from"}  # the settings that may hold one
 SCOPE = ("config", "seeds", "models", "grid", "baseline", "scheme_file")  # the flags that say what to run
@@ -98,7 +98,7 @@ def sweep(file_or_name: PathLike | Json | None = None, *, options: SweepOptions)
         if not spec.evaluate and (spec.models or not path):
             plan.evaluate_as_trained()
         if spec.baseline:
-            about["baseline"] = spelt_out(spec.baseline)
+            about["baseline"] = normalised(spec.baseline)
             require_baseline(about["baseline"], [run.asked.model_dump() for run in plan.runs])
     for message in warnings:  # each once, however many runs gave it
         warn(message)

@@ -82,7 +82,7 @@ class Request(NamedTuple):
 def _request(kind: type[MeasureOptions], table: Any) -> Request:
     """Read a table of the options of `evaluate` or `probe`, which may also have `where`."""
     given = _table(table, sorted({"where", *kind.model_fields} - {"out", "device", "dry_run"}))
-    if not isinstance(given.get("pairs", ""), str):
+    if not isinstance(given.get("pairs"), str | None):
         raise UserError("pairs must be the name of a file.")
     where = _choices(Settings.model_fields, given.pop("where", {}))
     return Request(where, kind(**given))

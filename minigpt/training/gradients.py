@@ -28,6 +28,7 @@ class SummedLoss(nn.Module):
     def forward(self, inputs: Tensor, targets: Tensor, induction: bool) -> Tensor:
         """Return the language-model loss and the induction loss, each summed over its tokens: [2]."""
         last_block = self.model.blocks[-1]
+        # induction.py works on the last block's input, so a hook catches that.
         block_inputs: list[Any] = []
         with last_block.register_forward_pre_hook(lambda block, arguments: block_inputs.extend(arguments)):
             loss = summed_loss(self.model.hidden(inputs), self.model.output_weight, targets, self.compiled)
@@ -51,10 +52,10 @@ def compute_gradients(
     micro_batches = list(zip(inputs.split(rows), targets.split(rows), strict=True))
 
     # Micro-batches may have unequal numbers of targets, so sums are divided by the whole batch's counts.
-    queries = 0
+    induction_queries = 0
     if induction:
-        queries = sum(count_queries(x, y) for x, y in micro_batches)
-    all_targets, all_queries = group.all_reduce(int((targets != IGNORE).sum()), queries)
+        induction_queries = sum(count_queries(x, y) for x, y in micro_batches)
+    all_targets, all_queries = group.all_reduce(int((targets != IGNORE).sum()), induction_queries)
     all_queries = max(1, all_queries)
     # DDP takes the mean over the processes, where we want their sum.
     scales = torch.tensor(

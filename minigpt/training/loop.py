@@ -31,8 +31,9 @@ def run_steps(start: Start, group: ProcessGroup, recorder: Recorder | None) -> f
     optimizer = Optimizer(model, s)
 
     # Only the main process has read the checkpoint, or the parent of a fine-tune.
-    for name, saved in start.checkpoint.optimizer.items():
-        optimizer.state[name].copy_(saved)
+    saved = start.checkpoint.optimizer
+    for name in saved.keys() & optimizer.state.keys():  # A user may have frozen or freed a weight since.
+        optimizer.state[name].copy_(saved[name])
     group.broadcast_tensors(model.state_dict() | optimizer.state)
     steps_done, seconds = group.broadcast((start.checkpoint.step, start.checkpoint.seconds))
 

@@ -15,9 +15,9 @@ from torch.optim.adamw import adamw
 from minigpt.model.transformer import Transformer
 from minigpt.settings import RecipeSettings
 
-MOMENTUM = 0.9
-ROUNDS = 4
-BETAS = (0.8, 0.95)
+MUON_MOMENTUM = 0.9
+NEWTON_SCHULZ_ROUNDS = 4
+ADAM_BETAS = (0.8, 0.95)
 EPS = 1e-10
 Weights = dict[str, Any]  # parameters, by name
 
@@ -86,8 +86,8 @@ class Optimizer:
             state_steps=[weight.new_full((), step - 1) for weight in used.values()],
             fused=True,
             amsgrad=False,
-            beta1=BETAS[0],
-            beta2=BETAS[1],
+            beta1=ADAM_BETAS[0],
+            beta2=ADAM_BETAS[1],
             lr=lr,
             weight_decay=weight_decay,
             eps=EPS,
@@ -98,12 +98,11 @@ class Optimizer:
         """Follow the orthogonalised Nesterov momentum (Jordan et al., kellerjordan.github.io/posts/muon)."""
         updates = []
         for name, weight in self.matrices.items():
-            mean = self.state[f"{name}/mean"].lerp_(weight.grad, 1 - MOMENTUM)
-            updates.append(weight.grad.lerp_(mean, MOMENTUM))
+            mean = self.state[f"{name}/mean"].lerp_(weight.grad, 1 - MUON_MOMENTUM)
+            updates.append(weight.grad.lerp_(mean, MUON_MOMENTUM))
         for weight, update in zip(self.matrices.values(), orthogonalize(updates), strict=True):
-            size = 0.2 * math.sqrt(
-                max(weight.shape)
-            )  # that of AdamW's updates (Liu et al., arXiv 2502.16982)
+            # This gives the update the size that AdamW's have (Liu et al., arXiv 2502.16982).
+            size = 0.2 * math.sqrt(max(weight.shape))
             weight.mul_(1 - lr * self.settings.weight_decay).add_(update, alpha=-lr * size)
 
 
@@ -121,19 +120,20 @@ def orthogonalize(matrices: list[Tensor]) -> list[Tensor]:
         gram = torch.stack([_gram(matrices[index]) for index in indices])  # [matrices, width, width]
         bound = torch.linalg.matrix_norm(gram, keepdim=True).clamp(min=1e-20)  # on its largest eigenvalue
         gram /= bound
-        product = bound.rsqrt()  # X times this is the result. It begins as a number, and becomes a matrix.
-        for done in range(ROUNDS):
+        # The result is this product of the rounds' factors, times X. It begins as a number.
+        product = bound.rsqrt()
+        for round_index in range(NEWTON_SCHULZ_ROUNDS):
             factor = torch.baddbmm(gram, gram, gram, beta=b, alpha=c)
             factor.diagonal(dim1=1, dim2=2).add_(a)
-            product = factor @ product if done else factor * product
-            if done < ROUNDS - 1:
+            product = factor @ product if round_index else factor * product
+            if round_index < NEWTON_SCHULZ_ROUNDS - 1:
                 gram = factor @ gram @ factor
-        for index, whitener in zip(indices, product, strict=True):
+        for index, all_factors in zip(indices, product, strict=True):
             x = matrices[index]
             if len(x) > x.shape[1]:
-                results[index] = x @ whitener.T
+                results[index] = x @ all_factors.T
             else:
-                results[index] = whitener @ x
+                results[index] = all_factors @ x
     return results
 
 

@@ -13,6 +13,7 @@ from minigpt.support.errors import UserError, warn
 from minigpt.support.validation import flag
 from minigpt.training.defaults import Defaults, Values
 
+# A fine-tune may change these of the model's settings. The others fix the shape or meaning of its weights.
 FREE_IN_A_FINE_TUNE = {
     *("pos", "context", "dropout", "rope_theta", "rope_fraction", "window", "global_every", "nope_every"),
     *("rope_scaling", "rope_factor", "rope_original_context"),
@@ -20,8 +21,11 @@ FREE_IN_A_FINE_TUNE = {
 TOKENIZER = {"tokenizer", "vocab_size"}
 
 
-def spelt_out(given: Values, keeps_auto: bool = False) -> Values:
-    """Give each value its one spelling, and make each path hold from any working folder."""
+def normalised(given: Values, keeps_auto: bool = False) -> Values:
+    """Give each value its one spelling, and make each path hold from any working folder.
+
+    The scaling `auto` becomes what it means past the training length, unless `keeps_auto` is set.
+    """
     given = dict(given)
     for name in ("data", "val_data", "tokenizer"):
         if given.get(name):
@@ -54,7 +58,7 @@ def run_settings(given: Values, parent: ModelSettings | None, defaults: Defaults
 
 
 def _without_auto(given: Values, model: ModelSettings) -> Values:
-    """A run saves what `auto` is at its own length, since a later release may point it elsewhere."""
+    """Replace `auto` by the scaling that it means for this run, since a release may change its meaning."""
     if given.get("rope_scaling") != AUTO:
         return given
     if model.is_unscaled and given.get("rope_original_context"):
@@ -86,7 +90,11 @@ def _fine_tune_settings(given: Values, parent: ModelSettings, defaults: Defaults
 
 
 def _extension(given: Values, parent: ModelSettings) -> Values:
-    """Choose the length that a fine-tune's scaling extends from, and a factor that covers its context."""
+    """Choose the length that a fine-tune's scaling extends from, and a factor that covers its context.
+
+    `rope.context` is the length at which the parent was last trained. `rope.train_length` is the length at
+    which it was trained before any scaling, and scalings extend from there unless the user names another.
+    """
     rope = parent.layout.rope
     context = given.get("context", parent.context)
     original = given.get("rope_original_context") or rope.train_length
@@ -114,7 +122,7 @@ def _extension(given: Values, parent: ModelSettings) -> Values:
 
 def resumed_settings(given: Values, run: Run) -> Settings:
     """A resumed run may change only how it is carried out, and where its text is."""
-    if given.get("rope_scaling") == AUTO:  # which leaves a model as it was trained
+    if given.get("rope_scaling") == AUTO:  # On resuming, that is the run's own scaling.
         given = given | {"rope_scaling": run.settings.rope_scaling}
     if changes := _changes(run.settings.model_dump(), given, {*SESSION, "data", "val_data"}):
         raise UserError(

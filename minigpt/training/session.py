@@ -14,7 +14,7 @@ from minigpt.support.files import PathLike
 from minigpt.training.distributed import ProcessGroup, process_group
 from minigpt.training.loop import require_finite, run_steps, validation_metrics
 from minigpt.training.recorder import Recorder
-from minigpt.training.resolve import spelt_out
+from minigpt.training.resolve import normalised
 from minigpt.training.start import Start, joined_run, new_run, resumed_run
 
 
@@ -22,7 +22,7 @@ from minigpt.training.start import Start, joined_run, new_run, resumed_run
 def train(config: PathLike | None = None, *, resume: bool = False, **settings: Any) -> Run:
     """Train a model. `config` is a preset or a TOML file, and keywords such as `pos="rope"` override it."""
     flags = Settings.typed(settings)
-    given = spelt_out(read_config(config, flags.get("pos")) | flags, keeps_auto=True)
+    given = normalised(read_config(config, flags.get("pos")) | flags, keeps_auto=True)
     if resume and not given.get("out"):
         raise UserError("--resume needs the run's folder. Add --out FOLDER.")
     earlier = None
@@ -30,7 +30,7 @@ def train(config: PathLike | None = None, *, resume: bool = False, **settings: A
         # Unless flags say otherwise, a run keeps its own device, and its own scheme's part of the config.
         earlier = Run.open(given["out"])
         from_config = read_config(config, flags.get("pos", earlier.settings.pos))
-        given = spelt_out({"device": earlier.settings.device} | from_config | flags, keeps_auto=True)
+        given = normalised({"device": earlier.settings.device} | from_config | flags, keeps_auto=True)
     reuse_freed_memory()
 
     with process_group(given.get("device", "auto")) as group, ExitStack() as locks:

@@ -6,7 +6,9 @@ from hf_reference import LONG, SHORT, TOLERANCE, TRAINED, VISIBLE, gap, our_mode
 
 from minigpt import hf
 from minigpt.data.vocabularies import byte_tokenizer
+from minigpt.hf import architecture
 from minigpt.positions import scalings
+from minigpt.settings import ModelSettings
 from minigpt.support.errors import UserError
 
 FILES = ["config.json", "model.safetensors", "tokenizer.json", "tokenizer_config.json"]
@@ -150,3 +152,10 @@ def test_an_export_that_was_killed_does_not_block_its_folder(tmp_path):
     (left := tmp_path / ".export.killed.partial").mkdir()
     hf.export(our_model(), byte_tokenizer(), tmp_path)
     assert (tmp_path / "config.json").exists() and not left.exists()
+
+
+def test_a_setting_that_the_export_does_not_know_is_refused(tmp_path, monkeypatch):
+    assert set(ModelSettings.model_fields) == architecture.EXPORTED
+    monkeypatch.setattr(architecture, "EXPORTED", architecture.EXPORTED - {"token_scale"})
+    with pytest.raises(UserError, match="no format has --token-scale"):
+        hf.export(our_model(token_scale=2), byte_tokenizer(), tmp_path)

@@ -1,17 +1,22 @@
 import json
+import math
+import re
+import sys
+import types
 from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
 from scipy import stats
+from support import ROOT
 
 import minigpt
 from minigpt.cli import main
 from minigpt.measure.probes import position
 from minigpt.measure.probes.context import with_interval
 from minigpt.measure.probes.pairs import given_pairs
-from minigpt.probe_registry import PROBES
+from minigpt.probe_registry import PROBES, Probe
 
 PAIRS = [("räv bit dog", "bit räv dog"), ('The "owl", fed', "fed, The owl")]
 
@@ -133,3 +138,26 @@ def test_an_interval_is_students_over_documents():
     found = with_interval("gain", np.array([0.0, 2, 4, 6, 8, 12]), np.array([7, 7, 3, 3, 0, 0]))
     expected = stats.ttest_1samp([1, 5, 10], 0).confidence_interval()
     assert (found["gain_low"], found["gain_high"]) == pytest.approx(tuple(expected))
+
+
+def test_a_dry_run_fits_a_short_table_and_counts_no_probe_that_does_not_apply(learned_run):
+    tokens = {row["part"]: row["tokens"] for row in minigpt.probe(learned_run, dry_run=True)["plan"]}
+    assert tokens["bands"] == 0 < tokens["order"]
+
+
+def test_the_manuals_probe_needs_one_file_and_one_entry(rope_run, tmp_path, monkeypatch, blank_figures):
+    module = types.ModuleType("guess")
+    exec(
+        re.findall(r"(?s)```python\n(.*?)```", (ROOT / "docs/probes.md").read_text("utf-8"))[-1], vars(module)
+    )
+    monkeypatch.setitem(sys.modules, "minigpt.measure.probes.guess", module)
+    monkeypatch.setitem(
+        PROBES, "guess", Probe("Entropy of a guess", "entropy", ".2f", ("entropy",), by_length=True)
+    )
+    found = minigpt.probe(rope_run, probes="guess", samples=2, out=tmp_path / "probe")
+    assert "less certain" in found.summary()
+    frame = minigpt.results(tmp_path / "probe").query("source == 'guess'")
+    assert list(frame.length) == [16, 32, 64] and frame.value.between(0, math.log(257)).all()
+    assert "Entropy of a guess" in minigpt.report(tmp_path / "probe", out=tmp_path / "report").read_text(
+        "utf-8"
+    )

@@ -21,7 +21,7 @@ def test_recall_reaches_exactly_as_far_as_the_model_does():
     assert found["copies"]
     assert list(rows) == [(128, 20), (128, 100), (256, 20), (256, 100), (256, 200), (256, 212)]
     out_of_reach = rows.pop((256, 212))
-    assert abs(out_of_reach["gain"]) < recall.COPIES
+    assert abs(out_of_reach["gain"]) < recall.COPYING_GAIN
     # A passage's first token may have a nearer match. From the second on, the bet is sure.
     for row in rows.values():
         assert RIGHT - 1e-4 <= row["planted_loss"] <= RIGHT + Copier.LOGIT / 11

@@ -1,6 +1,7 @@
 """Sweeps of tiny models, carried out for real."""
 
 import json
+import multiprocessing
 import os
 import re
 import shutil
@@ -459,3 +460,13 @@ def test_twins_that_an_earlier_release_trained_are_kept(tiny, tmp_path, monkeypa
     runs = minigpt.sweep(spec, out=tmp_path / "old", dry_run=True)["runs"]
     assert [run["state"] for run in runs] == ["finished", "finished"]
     assert len(minigpt.sweep(spec, out=tmp_path / "new", dry_run=True)["runs"]) == 1
+
+
+def test_a_daemonic_process_may_start_workers(tiny, tmp_path, monkeypatch):
+    monkeypatch.setattr(session, "run_locally", local.run_locally)
+    monkeypatch.setattr(multiprocessing.current_process(), "daemon", True)  # as in a multiprocessing.Pool
+    settings = {name: value for name, value in tiny.items() if name != "device"}
+    assert (
+        sweep({"settings": settings, "evaluate": {"lengths": "1x"}}, out=tmp_path, jobs=1)["failures"] == []
+    )
+    assert multiprocessing.current_process().daemon

@@ -5,7 +5,15 @@ import torch
 from support import DEVICE, assert_close, random_ids, random_model
 
 from minigpt.settings import RecipeSettings
-from minigpt.training.optimizer import BETAS, EPS, MOMENTUM, ROUNDS, Optimizer, learning_rate, orthogonalize
+from minigpt.training.optimizer import (
+    ADAM_BETAS,
+    EPS,
+    MUON_MOMENTUM,
+    NEWTON_SCHULZ_ROUNDS,
+    Optimizer,
+    learning_rate,
+    orthogonalize,
+)
 
 
 def test_the_rate_rises_holds_and_falls():
@@ -18,7 +26,7 @@ def by_singular_values(x):
     """Newton-Schulz rounds act on each singular value alone."""
     u, s, vh = torch.linalg.svd(x.cpu().double(), full_matrices=False)
     s = s / s.pow(4).sum().pow(0.25)
-    for _ in range(ROUNDS):
+    for _ in range(NEWTON_SCHULZ_ROUNDS):
         s = 3.4445 * s - 4.7750 * s**3 + 2.0315 * s**5
     return (u * s @ vh).float()
 
@@ -52,8 +60,8 @@ def test_muon_steps_along_the_orthogonalised_nesterov_momentum():
     for step in (1, 2):
         model.zero_grad()
         model(random_ids(20, seed=step)).square().mean().backward()
-        velocity = MOMENTUM * velocity + weight.grad
-        update = by_singular_values(weight.grad + MOMENTUM * velocity)
+        velocity = MUON_MOMENTUM * velocity + weight.grad
+        update = by_singular_values(weight.grad + MUON_MOMENTUM * velocity)
         expected = 0.95 * expected - 0.1 * 0.2 * max(weight.shape) ** 0.5 * update
         optimizer.step(step)
     assert_close(weight.detach(), expected)
@@ -67,7 +75,7 @@ def test_adamw_equals_torchs():
         {"params": [p], "weight_decay": recipe.weight_decay * any(p is m for m in decayed)}
         for p in theirs.parameters()
     ]
-    reference = torch.optim.AdamW(groups, lr=0.01, betas=BETAS, eps=EPS)
+    reference = torch.optim.AdamW(groups, lr=0.01, betas=ADAM_BETAS, eps=EPS)
     for step in range(1, 6):
         ours.zero_grad()
         ours(random_ids(20, seed=step)).square().mean().backward()

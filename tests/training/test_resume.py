@@ -290,3 +290,18 @@ def test_the_defaults_of_this_device_train(tiny, tmp_path):
     run = minigpt.train(**tiny | {"precision": "auto", "compile": "auto", "steps": 60}, out=tmp_path)
     assert run.summary["device"].startswith(tiny["device"])
     assert run.summary["val_loss"] < 3  # chance is ln 257 = 5.5
+
+
+def test_a_weight_of_a_users_scheme_may_be_frozen_before_resuming(tiny, tmp_path):
+    class Own(minigpt.Scheme):
+        is_trained = True
+
+        def __init__(self, layout):
+            super().__init__(layout)
+            self.gain = torch.nn.Parameter(torch.ones(1), requires_grad=self.is_trained)
+
+    minigpt.register_scheme("own", Own)
+    run = minigpt.train(**tiny | {"steps": 4}, pos="own", save_every=2, out=tmp_path / "run")
+    undo_last_save(run.folder)
+    Own.is_trained = False
+    assert minigpt.train(resume=True, out=run).finished

@@ -7,7 +7,7 @@ from typing import Any
 from minigpt.data import Tokenizer
 from minigpt.data.cache import digest
 from minigpt.loading import Model
-from minigpt.measure.driver import Measurement, checked_out
+from minigpt.measure.driver import Measurement, free_out_folder
 from minigpt.measure.evaluation import comparison
 from minigpt.measure.evaluation.display import FILES, Evaluation
 from minigpt.measure.evaluation.grid import Grid, TaskGrid
@@ -26,7 +26,7 @@ def evaluate(model: Model | Sequence[Model], *others: Model, options: EvaluateOp
         models = [*model, *others]
     if not models:
         raise UserError("there is no model to evaluate. Give a run folder, or hf: and a hub id.")
-    out = checked_out(options.out, "evaluation", FILES)
+    out = free_out_folder(options.out, "evaluation", FILES)
     if len(models) == 1:
         return _grid(Measurement(models[0], options), options).evaluate(out)
     return _compare(models, options, out)

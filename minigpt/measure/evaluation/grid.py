@@ -1,4 +1,7 @@
-"""The table that `evaluate` fills: a row for each series at each length, on a text or on a task."""
+"""The table that `evaluate` fills: a row for each series at each length, on a text or on a task.
+
+A series is a scaling, perhaps with a fixed factor. A cell is a series at one length.
+"""
 
 import hashlib
 import itertools
@@ -38,23 +41,23 @@ class Grid(ABC):
     sampling: dict[str, Any]  # the protocol, the stride and the most targets, as the results give them
 
     def __init__(
-        self, measurement: Measurement, options: EvaluateOptions, why_too_short: Callable[[int], str | None]
+        self, measurement: Measurement, options: EvaluateOptions, why_no_room: Callable[[int], str | None]
     ) -> None:
         self.measurement = measurement
         self.options = options
         self.settings = measurement.settings
         # For each length that was asked for, the reason why it cannot be measured, if there is one.
-        self.obstacles = {
-            n: measurement.model.why_too_long(n) or why_too_short(n) for n in measurement.lengths
-        }
-        self.lengths = [length for length, obstacle in self.obstacles.items() if not obstacle]
-        self.cells = [series.cell(self.settings, n) for series in measurement.series for n in self.lengths]
+        self.obstacles = {n: measurement.model.why_too_long(n) or why_no_room(n) for n in measurement.lengths}
+        self.measurable_lengths = [length for length, obstacle in self.obstacles.items() if not obstacle]
+        self.cells = [
+            series.cell(self.settings, n) for series in measurement.series for n in self.measurable_lengths
+        ]
         self.outcomes: dict[Cell, Any] = {}  # of the cells that are finite, once the work is done
         self.totals: list[dict[str, Totals]] = []  # each row's sums by document, under the metric's key
 
     @abstractmethod
     def score(self, model: LanguageModel, length: int) -> dict[str, Any]:
-        """The outcome of a cell, under whose scaling the model is. It is empty if it is not finite."""
+        """Score the model, which is scaled already, at this length. Return {} if the loss is not finite."""
 
     @abstractmethod
     def row(self, series: Series, length: int) -> Row:
@@ -81,8 +84,10 @@ class Grid(ABC):
             self.outcomes = {cell: outcomes[name] for cell, name in part_of_cell.items() if outcomes[name]}
             return self.sampling | self.results()
 
+        # The request is hashed into the name of the results' folder. A stride that the user gave differs
+        # from an equal default, since only the default shrinks in short windows.
         request = [self.sampling["stride"], self.sampling["max_tokens"]]
-        if self.options.stride:  # short windows keep a given stride, and not the default one
+        if self.options.stride:
             request.append("given")
         return self.measurement.carry_out(Evaluation, parts, assemble, request, out)
 
@@ -98,7 +103,7 @@ class Grid(ABC):
         all_series = self.measurement.series
         for series, length in itertools.product(all_series, self.obstacles):
             row: Row = series.keys(self.settings, length) | dict.fromkeys(self.metrics)
-            if length in self.lengths and series.cell(self.settings, length) in self.outcomes:
+            if length in self.measurable_lengths and series.cell(self.settings, length) in self.outcomes:
                 row |= self.row(series, length)
             else:
                 row["note"] = self.obstacles[length] or NOT_FINITE
@@ -132,7 +137,9 @@ class TaskGrid(Grid):
             "chance": task.chance,
         }
         # The longest come first, since they are the likeliest to be refused as too many tokens.
-        self.examples = {n: held_out_examples(task, n, options.max_tokens) for n in reversed(self.lengths)}
+        self.examples = {
+            n: held_out_examples(task, n, options.max_tokens) for n in reversed(self.measurable_lengths)
+        }
         self.passes = {n: [Passes(len(tokens), n)] for n, (tokens, _) in self.examples.items()}
 
     def score(self, model: LanguageModel, length: int) -> dict[str, Any]:

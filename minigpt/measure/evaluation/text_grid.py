@@ -47,7 +47,7 @@ class TextGrid(Grid):
         self.trained = self.settings.context
         # The text may hold longer windows than the model reads. Its targets must not depend on the model.
         self.longest_in_text = max((n for n in measurement.lengths if not self._why_too_short(n)), default=0)
-        self.longest = max(self.lengths, default=0)
+        self.longest = max(self.measurable_lengths, default=0)
         self.stride = options.stride
         self.max_tokens = options.max_tokens
         if options.protocol == "same-targets":
@@ -63,7 +63,7 @@ class TextGrid(Grid):
         if not self._why_no_baseline():
             self.baseline = Series(self.settings.rope_scaling).cell(self.settings, self.trained)
             self.cells.append(self.baseline)
-            for series, length in itertools.product(measurement.series, self.lengths):
+            for series, length in itertools.product(measurement.series, self.measurable_lengths):
                 self.cells.append(series.cell(self.settings, self.trained, scaled_for=length))
             if self.window and self.longest > self.trained:
                 self.cells.append(Series(self.window).cell(self.settings, self.longest))

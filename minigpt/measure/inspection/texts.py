@@ -29,6 +29,7 @@ from minigpt.support.tables import Row, table
 
 EXAMPLES = ["the dog bit the man", "the man bit the dog"]
 EXAMPLE_TOKENS = 20  # of the held-out text that stands in for them
+LONGEST_PIECE = 16  # tokens. Bytes that form no character end a piece here
 PAGE = "inspect.html"
 MARK = b'<meta name="generator" content="minigpt inspect">'  # by which a page is known as ours
 CELLS = 6_000_000  # in all attention maps together. Each is a byte of the page
@@ -88,7 +89,11 @@ def inspect(model: Model, *texts: Any, options: InspectOptions) -> Inspection:
 
     Each of `texts` is a string, or a list of them.
     """
-    strings = [string for given in (*texts, options.text) for string in InspectOptions(text=given).text]
+    strings: list[str] = []
+    for given in (*texts, options.text):
+        if not isinstance(given, list | tuple):
+            given = [given]
+        strings += InspectOptions(text=given).text  # checked as --text is
     subject = Subject(model, options)
     settings = subject.settings
     scaled = _scaled(subject, options)
@@ -102,13 +107,14 @@ def inspect(model: Model, *texts: Any, options: InspectOptions) -> Inspection:
     map_count = len(scaled) * len(sequences) * settings.layers * settings.heads
     side = min(WIDEST, max(NARROWEST, math.isqrt(2 * CELLS // map_count)))
     scored, maps, figures = [], [], []
+    first_token = sequences[0][1]  # after the start token. The figures show what positions do to it
     with torch.inference_mode(), seeded(subject.model.device):
         for number, ids in enumerate(sequences):
             text = _losses(scaled, subject.tokenizer, ids)
             scored.append(text | {"is_held_out": number >= len(compared)})
             maps.append(_maps(scaled, ids, text["pieces"], side))
         for name, one in scaled.items():
-            for caption, figure in position_figures(one, sequences[0][1], longest):
+            for caption, figure in position_figures(one, first_token, longest):
                 figures.append((name, caption, as_png(figure, f"{title[-40:]}: {name}")))
 
     results = Inspection(
@@ -164,7 +170,7 @@ def _compared_texts(subject: Subject, strings: list[str]) -> list[list[int]]:
 
 
 def _held_out(subject: Subject, asked: str | None) -> list[list[int]]:
-    """The passage of --length, if any. By default a small run has one that passes its training length."""
+    """The passage of --length, if any. By default a small run has one longer than its training length."""
     if asked == "0" or (asked is None and (subject.is_large or not subject.run)):
         return []
     trained = subject.settings.context
@@ -232,7 +238,7 @@ def _pieces(tokenizer: Tokenizer, ids: list[int]) -> Iterator[tuple[int, int, st
     for end in range(2, len(ids) + 1):
         # The piece before is decoded too, since some tokenizers drop a space at the start of a text.
         text = tokenizer.decode(ids[before:end])[len(tokenizer.decode(ids[before:start])) :]
-        if not text.endswith("\N{REPLACEMENT CHARACTER}") or end == len(ids) or end - start > 16:
+        if not text.endswith("\N{REPLACEMENT CHARACTER}") or end == len(ids) or end - start > LONGEST_PIECE:
             yield start, end, text
             before, start = start, end
 
@@ -248,6 +254,7 @@ def _maps(scaled: Scaled, ids: list[int], pieces: list[Row], side: int) -> Row:
             labels.append(text)
         else:
             labels += [f"{text} {part + 1}/{parts}" for part in range(parts)]
+    # For each scaling, these are the attention weights of every head, rounded to levels of shade.
     levels = [packed_maps(model, ids, queries, step) for model in scaled.values()]
     return {"step": step, "queries": queries, "labels": labels, "levels": levels}
 
@@ -262,7 +269,7 @@ def _conclusion(texts: list[Row], scaling: str) -> str:
     if gap < 0.005:
         return f"The model finds “{winner}” and “{loser}” equally likely."
     sentence = f"The model finds “{winner}” likelier than “{loser}”, by {gap:.2f} nats"
-    if gap < 13:
+    if gap < 13:  # a greater gap is a factor of millions, which says no more
         sentence += f", or {math.exp(gap):,.1f} times"
     if best["bytes"] < 0.9 * second["bytes"]:
         sentence += ". It is also shorter, which alone lowers a total"

@@ -9,7 +9,7 @@ from minigpt.measure.probes import pairs, recall
 from minigpt.measure.probes.context import Context, Findings, NotApplicable
 from minigpt.measure.probes.explanation import Column, Explanation, Plot, row_table
 from minigpt.measure.scoring import held_out_examples, score_answers, validate
-from minigpt.measure.statistics import COPIES
+from minigpt.measure.statistics import COPYING_GAIN
 from minigpt.positions.rope_scheme import Rope
 
 METRICS = (
@@ -35,7 +35,7 @@ class PartlyStill(Rope):
 def measure(context: Context) -> Findings:
     """Measure the model as it is, with its fast pairs still, and with its slow pairs still."""
     layout = context.model.settings.layout
-    if not context.model.settings.takes_scalings or layout.rope.dim < 4:
+    if layout.rope.dim < 4:
         raise NotApplicable("it needs RoPE, with two pairs or more")
     context.require_room()
     half = layout.rope.dim // 4
@@ -45,7 +45,7 @@ def measure(context: Context) -> Findings:
     for name, still in {"none": slice(0), "fast": slice(half), "slow": slice(half, None)}.items():
         scheme.still = still
         rows.append({"off": name} | _metrics(cell))
-    if rows[0].get("far_recall", np.inf) < COPIES:
+    if rows[0].get("far_recall", np.inf) < COPYING_GAIN:
         context.notes.append("the intact model does not copy from so far back, so far recall shows nothing")
     return {"rows": rows}
 

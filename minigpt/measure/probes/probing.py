@@ -12,12 +12,12 @@ import torch
 from minigpt.data.cache import digest
 from minigpt.loading import Model
 from minigpt.measure.cost import Part, Passes, describe_plan
-from minigpt.measure.driver import NOT_FINITE, Measurement, Results, checked_out
+from minigpt.measure.driver import NOT_FINITE, Measurement, Results, free_out_folder
 from minigpt.measure.evaluation.display import auto_notes, model_and_text
 from minigpt.measure.evaluation.plots import named
 from minigpt.measure.probes import pairs, recall
 from minigpt.measure.probes.context import Context, Findings, NotApplicable
-from minigpt.model.language_model import LACKS_OUR_LAYERS
+from minigpt.model.language_model import LACKS_OUR_LAYERS, LanguageModel
 from minigpt.model.transformer import Transformer
 from minigpt.options import ProbeOptions, takes
 from minigpt.probe_registry import DEFAULT_PROBES, PROBES
@@ -71,7 +71,7 @@ def probe(model: Model, *, options: ProbeOptions) -> Probed:
     """Probe a model, write the results and their plots to a folder, and return the results."""
     names = list(dict.fromkeys(options.probes or DEFAULT_PROBES))
     own_pairs = pairs.given_pairs(options.pairs, options.encoding)
-    out = checked_out(options.out, "probe", [f"{name}.png" for name in names])
+    out = free_out_folder(options.out, "probe", [f"{name}.png" for name in names])
     request = Measurement(model, options, reads_text=names != ["passkey"])
     distances = recall.plan_distances(options.distances, request.settings.context)
     request.tokenizer.encode_batch(list(itertools.chain(*own_pairs or [])))  # it refuses what it cannot spell
@@ -90,8 +90,8 @@ def probe(model: Model, *, options: ProbeOptions) -> Probed:
         samples,
         distances,
         own_pairs,
-        request.inside,
-        length=request.inside,
+        request.base_length,
+        length=request.base_length,
     )
     parts = {}
     for name in names:
@@ -102,7 +102,7 @@ def probe(model: Model, *, options: ProbeOptions) -> Probed:
         "samples": samples,
         "pairs": options.pairs if isinstance(options.pairs, str | None) else "the given list",
         "pairs_hash": own_pairs and digest(own_pairs),
-        "inside_length": request.inside,
+        "inside_length": request.base_length,
         "notes": request.notes,
     }
     asked = [names, samples, distances, own_pairs]
@@ -113,8 +113,13 @@ def _module(name: str) -> ModuleType:
     return importlib.import_module(f"minigpt.measure.probes.{name}")
 
 
-def _lacks_layers(name: str, context: Context) -> bool:
-    return PROBES[name].needs_our_layers and not isinstance(context.model, Transformer)
+def _why_not(name: str, model: LanguageModel) -> str | None:
+    """The reason why a probe does not apply to this kind of model, if there is one."""
+    if PROBES[name].needs_our_layers and not isinstance(model, Transformer):
+        return LACKS_OUR_LAYERS
+    if PROBES[name].needs_rope and not model.settings.takes_scalings:
+        return "it needs RoPE"
+    return None
 
 
 @torch.inference_mode()
@@ -122,8 +127,8 @@ def _findings(name: str, context: Context) -> Findings:
     """Run one probe. If it does not apply, its one note says why."""
     context = replace(context, notes=[])
     try:
-        if _lacks_layers(name, context):
-            raise NotApplicable(LACKS_OUR_LAYERS)
+        if reason := _why_not(name, context.model):
+            raise NotApplicable(reason)
         with seeded(context.model.device):
             findings = _module(name).measure(context)
         _require_finite(findings)
@@ -141,7 +146,7 @@ def _require_finite(findings: Findings) -> None:
 
 def _passes(name: str, context: Context, is_large: bool) -> list[Passes]:
     """Roughly what a probe runs, from what the registry says of one sample in one cell."""
-    if _lacks_layers(name, context):
+    if _why_not(name, context.model):
         return []
     entry = PROBES[name]
     lengths = [context.inside]

@@ -10,7 +10,7 @@ from torch import Tensor
 from minigpt.measure.plan import plan_lengths
 from minigpt.measure.probes.context import Context, Findings, NotApplicable, with_interval
 from minigpt.measure.probes.explanation import Column, Explanation, Plot
-from minigpt.measure.statistics import COPIES
+from minigpt.measure.statistics import COPYING_GAIN
 from minigpt.model.cache import Cache
 from minigpt.model.loss import token_losses
 from minigpt.support.errors import UserError
@@ -76,10 +76,12 @@ def measure(context: Context) -> Findings:
     if not rows:
         raise NotApplicable("every distance is too far for these lengths")
     best = max(row["gain"] for row in rows if row["distance"] < context.inside or row is rows[0])
-    if best < COPIES:  # the scalings or distances that were asked for may be to blame, so try it as it is
+    if (
+        best < COPYING_GAIN
+    ):  # the scalings or distances that were asked for may be to blame, so try it as it is
         best = max((trial.row()["gain"] for trial in trials(context)), default=best)
     size = passage_size(context.inside)
-    return {"rows": rows, "passage": size, "copies": best >= COPIES, "best_gain_inside": best}
+    return {"rows": rows, "passage": size, "copies": best >= COPYING_GAIN, "best_gain_inside": best}
 
 
 def trials(cell: Context, distances: list[int] | None = None) -> list[Trial]:
@@ -135,15 +137,17 @@ def explain(findings: Findings) -> Explanation:
     if not findings["copies"]:
         return Explanation(
             "This model cannot copy even inside its training length: a repeated passage is at most "
-            f"{findings['best_gain_inside']:.2f} nats per token easier, where {COPIES} counts as copying."
+            f"{findings['best_gain_inside']:.2f} nats per token easier, "
+            f"where {COPYING_GAIN} counts as copying."
         )
     by_label = grouped(findings["rows"])
     reaches = []
     for label, rows in by_label.items():
-        furthest = max((row["distance"] for row in rows if row["gain"] >= COPIES), default=0)
+        furthest = max((row["distance"] for row in rows if row["gain"] >= COPYING_GAIN), default=0)
         reaches.append(f"{label} {furthest:,}")
     meaning = (
-        f"A gain of {COPIES} counts as copying. The furthest distance with such a gain: {'; '.join(reaches)}."
+        f"A gain of {COPYING_GAIN} counts as copying. "
+        f"The furthest distance with such a gain: {'; '.join(reaches)}."
     )
     tables = []
     for (key, title), (label, rows) in itertools.product(TABLES.items(), by_label.items()):
