@@ -1,3 +1,4 @@
+import gc
 import os
 import random
 from contextlib import contextmanager
@@ -7,6 +8,7 @@ from hypothesis import settings
 
 os.environ.update(HF_HUB_OFFLINE="1", WANDB_MODE="offline", WANDB_ERROR_REPORTING="false")
 os.environ.setdefault("OMP_NUM_THREADS", "1")  # the models are tiny, and the machine may be shared
+gc.set_threshold(100_000)  # with torch and transformers loaded, each collection is slow
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=40)
 settings.load_profile("seeded")
@@ -94,10 +96,37 @@ def either_path(request, monkeypatch):
 
 @pytest.fixture
 def blank_figures(monkeypatch):
-    """Drawing takes most of a report's time, so tests that read only its text do without."""
+    """Drawing takes most of a command's time, so tests that read only its text do without."""
     from minigpt.report import plots
 
     monkeypatch.setattr(plots, "as_svg", lambda draw: "<svg/>")
+    monkeypatch.setattr("matplotlib.figure.Figure.savefig", lambda figure, file, **options: None)
+
+
+@pytest.fixture(scope="session", autouse=True)
+def jobs_in_this_process():
+    """A worker takes longer to start than a tiny sweep to run. A test of workers asks for `workers`."""
+    from minigpt import UserError
+    from minigpt.sweep import jobs, local, session
+
+    def run_here(state, devices):
+        while job := local.next_job(state):
+            try:
+                jobs.do_work(job, devices[0])
+                state.end(job, "")
+            except UserError as error:
+                state.end(job, str(error))
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(session, "run_locally", run_here)
+        yield run_here
+
+
+@pytest.fixture
+def workers(monkeypatch):
+    from minigpt.sweep import local, session
+
+    monkeypatch.setattr(session, "run_locally", local.run_locally)
 
 
 @pytest.fixture(scope="session")

@@ -18,7 +18,6 @@ import minigpt
 from minigpt import kernels
 from minigpt.kernels import build
 from minigpt.report import writing
-from minigpt.sweep import jobs, session
 
 SWEEP = """evaluate = { lengths = ["1x"], scalings = ["none"] }
 probe = { probes = ["order"], samples = 2 }
@@ -73,12 +72,6 @@ COMMANDS = {
 }
 
 
-def in_this_process(state, devices):
-    while state.left():
-        jobs.do_work(job := state.left()[0], "cpu")
-        state.end(job, "")
-
-
 def numbers(page):
     """Without the learning curve, which is left out with a warning if metrics.jsonl has lost steps."""
     [found] = json.loads(page.with_name("results.json").read_bytes())["runs"]
@@ -93,7 +86,6 @@ def home(documents, tmp_path_factory):
         kernels.library()  # from the shared cache
         patch.chdir(folder)
         patch.setenv("MINIGPT_CACHE", str(folder / "cache"))
-        patch.setattr(session, "run_locally", in_this_process)
         patch.setattr("minigpt.measure.evaluation.plots.draw_all", lambda results: {})
         patch.setattr("minigpt.measure.probes.probing._plots", lambda results: {})
         patch.setattr("minigpt.training.recorder.Recorder.draw_loss", lambda self: None)

@@ -69,7 +69,7 @@ def home(documents, tmp_path_factory):
 
 
 @pytest.mark.parametrize("page", [page for page in PAGES if any(commands(page))], ids=lambda page: page.name)
-def test_the_commands_on_a_page(page, home, tmp_path, monkeypatch, capsys):
+def test_the_commands_on_a_page(page, home, blank_figures, tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(shutil.copytree(home, tmp_path / "home"))
     for words in commands(page):
         assert main(at_smoke_size(words)) == 0, f"{shlex.join(words)}\n{capsys.readouterr().err}"
@@ -78,7 +78,7 @@ def test_the_commands_on_a_page(page, home, tmp_path, monkeypatch, capsys):
 @pytest.mark.parametrize(
     "page", [page for page in PAGES if blocks(page, "python")], ids=lambda page: page.name
 )
-def test_the_python_on_a_page(page, tmp_path, monkeypatch, capsys):
+def test_the_python_on_a_page(page, blank_figures, tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     shutil.copytree(ROOT / "docs/study", "docs/study")
     for code in blocks(page, "python"):

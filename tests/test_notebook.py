@@ -9,7 +9,8 @@ from support import ROOT
 import minigpt
 
 
-def test_the_tutorial_runs_and_shows_its_results(tiny, tmp_path):
+def test_the_tutorial_runs_and_shows_its_results(tiny, tmp_path, monkeypatch):
+    monkeypatch.setenv("LOKY_MAX_CPU_COUNT", "1")  # one worker for each sweep
     (tmp_path / "tiny.toml").write_text("\n".join(f"{k} = {json.dumps(v)}" for k, v in tiny.items()))
     notebook = nbformat.read(ROOT / "docs" / "tutorial.ipynb", 4)
     cells = [cell for cell in notebook.cells if cell.cell_type == "code"]

@@ -139,10 +139,9 @@ def do_work(job: Job, device: str) -> None:
     if job.kind == "train":
         minigpt.train(resume=True, out=job.folder, device=device, **job.arguments)
     else:
+        # Whatever is there was cut off, is damaged, or is of weights that are gone.
         for name in (RECEIPT, RESULTS, *FILES, *(f"{probe}.png" for probe in PROBES)):
-            (job.folder / name).unlink(
-                missing_ok=True
-            )  # It is cut off, damaged, or of weights that are gone.
+            (job.folder / name).unlink(missing_ok=True)
         measure = getattr(minigpt, job.kind)
         measure(job.model.source or job.model.folder, out=job.folder, device=device, **job.arguments)
     write_json(job.folder / RECEIPT, {"seconds": time.monotonic() - began, "contents": job.contents})

@@ -311,7 +311,7 @@ def test_windows_get_a_start_token_if_the_tokenizer_adds_one(documents, tmp_path
     assert before["rows"] == off["rows"] != after["rows"]
 
 
-def test_reports_and_sweeps_take_pretrained_models(rope_run, documents, tmp_path, monkeypatch):
+def test_reports_and_sweeps_take_pretrained_models(rope_run, documents, blank_figures, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     save("gpt2", tmp_path / "tiny-gpt")
     asked = {"data": f"{documents}:validation", "lengths": ["0.5x", "1x"], "max_tokens": 400}

@@ -44,28 +44,13 @@ settings = { context = 32, steps = 4, rope_scaling = "linear", save_every = 2 }
 """
 
 
-def in_this_process(state, devices):
-    while job := local.next_job(state):
-        try:
-            jobs.do_work(job, "cpu")
-            state.end(job, "")
-        except minigpt.UserError as error:
-            state.end(job, str(error))
-
-
 @pytest.fixture(scope="module", autouse=True)
 def quick():
-    """Starting a worker, drawing a plot and writing a report each take longer than these sweeps do."""
+    """Drawing a plot and writing a report each take longer than these sweeps do."""
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(session, "run_locally", in_this_process)
         patch.setattr(session, "write_report", lambda folders, out: (out / "report.html", [], ""))
         patch.setattr(Recorder, "draw_loss", lambda self: None)
         yield
-
-
-@pytest.fixture
-def workers(monkeypatch):
-    monkeypatch.setattr(session, "run_locally", local.run_locally)
 
 
 def write(folder, tiny, text, **settings):
@@ -232,7 +217,7 @@ def test_a_failure_spares_the_rest_and_the_report(workers, tiny, documents, tmp_
 
 
 def test_own_schemes_and_wandb_reach_the_jobs_and_a_dead_job_is_tried_again(
-    workers, tiny, tmp_path, monkeypatch
+    workers, jobs_in_this_process, tiny, tmp_path, monkeypatch
 ):
     code = tmp_path / "mine.py"
     code.write_text(
@@ -257,7 +242,7 @@ def test_own_schemes_and_wandb_reach_the_jobs_and_a_dead_job_is_tried_again(
     assert json.loads((run / "config.json").read_bytes())["settings"]["wandb_group"] == "my-study"
 
     monkeypatch.delenv("FATAL")
-    monkeypatch.setattr(session, "run_locally", in_this_process)
+    monkeypatch.setattr(session, "run_locally", jobs_in_this_process)
     assert [run["finished"] for run in sweep(file, out=out, scheme_file=code)["runs"]] == [True, True]
     with pytest.raises(minigpt.UserError, match="Give its --scheme-file"):
         sweep(file, out=out)
@@ -462,8 +447,7 @@ def test_twins_that_an_earlier_release_trained_are_kept(tiny, tmp_path, monkeypa
     assert len(minigpt.sweep(spec, out=tmp_path / "new", dry_run=True)["runs"]) == 1
 
 
-def test_a_daemonic_process_may_start_workers(tiny, tmp_path, monkeypatch):
-    monkeypatch.setattr(session, "run_locally", local.run_locally)
+def test_a_daemonic_process_may_start_workers(workers, tiny, tmp_path, monkeypatch):
     monkeypatch.setattr(multiprocessing.current_process(), "daemon", True)  # as in a multiprocessing.Pool
     settings = {name: value for name, value in tiny.items() if name != "device"}
     assert (
