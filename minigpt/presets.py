@@ -73,9 +73,8 @@ def read_toml(path: Path) -> dict[str, Any]:
         raise UserError(f"{path} is over 1 MB, so it cannot be a file of settings. Text goes in --data.")
     raw = path.read_bytes()
     try:
-        return tomllib.loads(
-            raw.decode(json.detect_encoding(raw))
-        )  # Windows saves UTF-16, or UTF-8 with a mark
+        # Windows saves UTF-16, or UTF-8 with a mark. JSON's rule tells them apart.
+        return tomllib.loads(raw.decode(json.detect_encoding(raw)))
     except UnicodeDecodeError as error:
         raise UserError(f"{path} is not UTF-8 (byte {error.start}). Save it as UTF-8.") from error
     except RecursionError:

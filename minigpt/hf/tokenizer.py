@@ -175,9 +175,8 @@ def token_ids(tokenizer: Tokenizer, folder: Path) -> dict[str, Any]:
 def _tokenizer_json(backend: tokenizers.Tokenizer, origin: Origin | None) -> str:
     """Return a tokenizer.json that does by itself what `Tokenizer` does around it."""
     if not origin and backend.decode(backend.encode(" a", add_special_tokens=False).ids) == "a":
-        steps = [
-            normalizers.Replace(tokenizers.Regex(r"\A "), "  ")
-        ]  # double a first space that would be lost
+        # A first space would be lost, so it is doubled.
+        steps = [normalizers.Replace(tokenizers.Regex(r"\A "), "  ")]
         if backend.normalizer:
             steps.append(backend.normalizer)
         backend.normalizer = normalizers.Sequence(steps)

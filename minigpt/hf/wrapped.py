@@ -23,12 +23,8 @@ from minigpt.support.errors import UserError, warn
 
 LENGTH_KEYS = ("max_position_embeddings", "max_seq_len", "seq_length", "context_length")
 USUAL_LENGTH = 2048
-HAVE_OTHER_TABLES = (
-    "gptj",
-    "codegen",
-    "ctrl",
-    "mpt",
-)  # their rotations or biases end, as a learned table does
+# In these families the rotations or biases end, as a learned table does.
+HAVE_OTHER_TABLES = ("gptj", "codegen", "ctrl", "mpt")
 
 
 class WrappedModel(LanguageModel):

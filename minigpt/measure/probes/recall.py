@@ -76,9 +76,8 @@ def measure(context: Context) -> Findings:
     if not rows:
         raise NotApplicable("every distance is too far for these lengths")
     best = max(row["gain"] for row in rows if row["distance"] < context.inside or row is rows[0])
-    if (
-        best < COPYING_GAIN
-    ):  # the scalings or distances that were asked for may be to blame, so try it as it is
+    # The scalings or distances that were asked for may be to blame, so the model is tried as it is.
+    if best < COPYING_GAIN:
         best = max((trial.row()["gain"] for trial in trials(context)), default=best)
     size = passage_size(context.inside)
     return {"rows": rows, "passage": size, "copies": best >= COPYING_GAIN, "best_gain_inside": best}
