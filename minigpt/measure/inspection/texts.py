@@ -93,7 +93,7 @@ def inspect(model: Model, *texts: Any, options: InspectOptions) -> Inspection:
     for given in (*texts, options.text):
         if not isinstance(given, list | tuple):
             given = [given]
-        strings += InspectOptions(text=given).text  # checked as --text is
+        strings += InspectOptions(text=tuple(given)).text  # checked as --text is
     subject = Subject(model, options)
     settings = subject.settings
     scaled = _scaled(subject, options)
