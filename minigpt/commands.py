@@ -138,8 +138,8 @@ class Sweep(Command, SweepOptions):
     """
 
     file_or_name: Annotated[str | None, Positional("[FILE_OR_NAME]", "?")] = None
-    """A TOML file, or smoke, compare, positions, pretrained, word-order, rope-base or context-extension.
-    Without one, give --grid."""
+    """A TOML file, or smoke, compare, positions, pretrained, word-order, rope-base, context-extension
+    or recipe. Without one, give --grid."""
 
     def run(self) -> None:
         try:

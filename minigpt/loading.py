@@ -37,6 +37,8 @@ def load(
     if tokenizer.origin:  # for a fine-tune that starts from it. A resumed run goes on as it began
         tokenizer.origin = replace(tokenizer.origin, learns_end=True)
     loaded.source = source
+    if loaded.settings.start_token == "on":
+        loaded.start_id = tokenizer.start_id
     return loaded.scaled(scaling, factor).to(place), tokenizer
 
 

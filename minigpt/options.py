@@ -58,7 +58,8 @@ class MeasureOptions(ModelOptions, SourceSettings):
     text: tuple[Text, ...] = ()
     """Measure on these strings, each a document, in place of --data."""
     start_token: Switch = "auto"
-    """Begin every window with the start token. auto does for a pretrained model whose tokenizer adds one."""
+    """Begin every window with the start token. auto does for a run that was trained so, and for a
+    pretrained model whose tokenizer adds one."""
     precision: Literal["fp32", "bf16"] = "fp32"
     """bf16 is quicker for a pretrained model on hardware that has it, and moves the results a little."""
     dry_run: bool = False

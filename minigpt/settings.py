@@ -96,6 +96,10 @@ class ModelSettings(Checked):
     """Multiply token vectors by this before positions are added."""
     pos_scale: Positive = 1.0
     """Multiply position vectors, or ALiBi's slopes and FoX's first ones, by this."""
+    pos_init: Literal["smooth", "random"] = "random"
+    """How a learned table starts. In a smooth one, near positions begin with like vectors."""
+    start_token: Literal["on", "off"] = "off"
+    """Begin every training window with the start token. Measurements and exports then do so too."""
     norm_eps: Positive = 1e-6
     """The epsilon of every RMSNorm."""
     dropout: Annotated[float, must_be("at least 0 and below 1", lambda share: 0 <= share < 1)] = 0.0
@@ -173,6 +177,8 @@ class ModelSettings(Checked):
             self.global_every,
             self.nope_every,
             self.pos_scale,
+            is_smooth=self.pos_init == "smooth",
+            has_start_token=self.start_token == "on",
         )
 
     def check_positions(self) -> Self:
@@ -281,6 +287,10 @@ class RecipeSettings(Checked):
     """Decoupled weight decay on the blocks' matrices."""
     clip: NotNegative = 1.0
     """Clip the gradient to this norm. 0 turns clipping off."""
+    length_warmup: Share = 0.0
+    """The share of the steps, at the start, in which attention is cut to short pieces. 0 turns it off."""
+    first_length: Length = 8
+    """The length of the first of those pieces. It then doubles in equal stages."""
     copy_drill: CountOrZero = 0
     """Spend this many of the steps, at the start, on a drill that teaches copying from the context."""
     repeats: Share = 0.0
@@ -343,6 +353,10 @@ class Settings(SessionSettings, RecipeSettings, DataSettings, ModelSettings):
         super().check()
         require_few_tokens(self.batch_size, self.context, "--batch-size", "--context")
         self._require("copy_drill", f"below --steps {self.steps}", self.copy_drill < self.steps)
+        if self.length_warmup or self.start_token == "on":  # either would take away part of a task's question
+            self._require(
+                "data", "text with --length-warmup or --start-token on", not self.data.startswith("task:")
+            )
         if self.copy_drill or self.repeats or self.final_repeats:
             self._require("context", "at least 32 with --copy-drill or --repeats", self.context >= 32)
             self._require("data", "text with --copy-drill or --repeats", not self.data.startswith("task:"))

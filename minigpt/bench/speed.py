@@ -44,7 +44,9 @@ def step(device: torch.device, compiled: bool = True, rounds: int = 30) -> Figur
     def ours(bf16: bool, pos: str = "rope", compiles: bool = False) -> Callable[[], None]:
         model = Transformer(shape.replace(pos=pos), vocab).to(device)
         summed_loss = SummedLoss(model, compiles)
-        loss = precision(device, bf16)(lambda: summed_loss(inputs, targets, False)[0] / targets.numel())
+        loss = precision(device, bf16)(
+            lambda: summed_loss(inputs, targets, shape.context, False)[0] / targets.numel()
+        )
         return partial(_forward_and_backward, model, loss)
 
     def peer(bf16: bool, model: nn.Module, compiles: bool) -> Callable[[], None]:

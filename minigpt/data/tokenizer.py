@@ -188,12 +188,17 @@ def _settle_start_token(backend: tokenizers.Tokenizer, asked: str | None) -> tup
     token = asked or usual
     if token not in special:
         backend.add_special_tokens([token])
-    start_id = backend.get_vocab()[token]
     if token != usual:
-        backend.post_processor = tokenizers.processors.TemplateProcessing(
-            single=["start", "$A"], special_tokens=[{"id": "start", "ids": [start_id], "tokens": [token]}]
-        )
-    return token, start_id
+        put_first(backend, token)
+    return token, backend.get_vocab()[token]
+
+
+def put_first(backend: tokenizers.Tokenizer, token: str) -> None:
+    """Make the library put this special token before a text, unless it is asked to add none."""
+    start = {"id": "start", "ids": [backend.get_vocab()[token]], "tokens": [token]}
+    backend.post_processor = tokenizers.processors.TemplateProcessing(
+        single=["start", "$A"], special_tokens=[start]
+    )
 
 
 def prepended_token(backend: tokenizers.Tokenizer) -> str | None:

@@ -22,7 +22,7 @@ EXPORTED = {
     *("pos", "pos_scale", "layers", "heads", "dim", "context", "kv_heads", "head_dim", "mlp_dim", "dropout"),
     *("qk_norm", "qkv_bias", "tie_embeddings", "embedding_norm", "token_scale", "norm_eps"),
     *("window", "global_every", "nope_every", "rope_theta", "rope_pairing", "rope_fraction", "rope_values"),
-    *("rope_scaling", "rope_factor", "rope_original_context"),
+    *("rope_scaling", "rope_factor", "rope_original_context", "pos_init", "start_token"),
 }
 
 

@@ -29,7 +29,7 @@ def export(model: Transformer, tokenizer: Tokenizer, out: Path) -> None:
     weights = _plain_weights(model)
     config = write_config(model.settings, len(model.tokens), tied=HEAD not in weights)
     _state_length(config, model.settings, tokenizer.origin)
-    files = token_files(tokenizer, config["model_type"])
+    files = token_files(tokenizer, config["model_type"], adds_start=model.start_id is not None)
     try:
         with _filling(out) as folder:
             for name, text in files.items():

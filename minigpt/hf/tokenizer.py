@@ -8,7 +8,15 @@ from typing import Any
 import tokenizers
 from tokenizers import normalizers
 
-from minigpt.data.tokenizer import NO_SUCH_TOKEN, START_TOKENS, Origin, Tokenizer, parsed, prepended_token
+from minigpt.data.tokenizer import (
+    NO_SUCH_TOKEN,
+    START_TOKENS,
+    Origin,
+    Tokenizer,
+    parsed,
+    prepended_token,
+    put_first,
+)
 from minigpt.hf.architecture import read_settings
 from minigpt.hf.pretrained import SAFELY, using_transformers
 from minigpt.hf.repository import MORE_TEMPLATES
@@ -145,12 +153,15 @@ def _as_list(ids: Any) -> list[int]:
     return [token for token in ids if isinstance(token, int)]
 
 
-def token_files(tokenizer: Tokenizer, family: str) -> dict[str, str]:
-    """Return the text of each of the tokenizer's files in an export. A pretrained one keeps its own."""
+def token_files(tokenizer: Tokenizer, family: str, adds_start: bool) -> dict[str, str]:
+    """Return the text of each of the tokenizer's files in an export. A pretrained one keeps its own.
+
+    With `adds_start`, the exported tokenizer puts the start token before every text.
+    """
     backend = tokenizers.Tokenizer.from_str(tokenizer.to_json())
     files = {
         "tokenizer_config.json": _tokenizer_config(tokenizer, backend, family),
-        "tokenizer.json": _tokenizer_json(backend, tokenizer.origin),
+        "tokenizer.json": _tokenizer_json(backend, tokenizer, adds_start),
     }
     if tokenizer.origin:
         for name, text in tokenizer.origin.files.items():
@@ -172,8 +183,11 @@ def token_ids(tokenizer: Tokenizer, folder: Path) -> dict[str, Any]:
     return ids
 
 
-def _tokenizer_json(backend: tokenizers.Tokenizer, origin: Origin | None) -> str:
+def _tokenizer_json(backend: tokenizers.Tokenizer, tokenizer: Tokenizer, adds_start: bool) -> str:
     """Return a tokenizer.json that does by itself what `Tokenizer` does around it."""
+    origin = tokenizer.origin
+    if adds_start:
+        put_first(backend, tokenizer.start_token)
     if not origin and backend.decode(backend.encode(" a", add_special_tokens=False).ids) == "a":
         # A first space would be lost, so it is doubled.
         steps = [normalizers.Replace(tokenizers.Regex(r"\A "), "  ")]
@@ -185,7 +199,7 @@ def _tokenizer_json(backend: tokenizers.Tokenizer, origin: Origin | None) -> str
     has_bytes = model.get("byte_fallback") or "ByteLevel" in json.dumps(spec["pre_tokenizer"])
     if model["type"] == "BPE" and not has_bytes and model["unk_token"] is None:
         model["unk_token"] = NO_SUCH_TOKEN
-    if origin:
+    if origin and (origin.expects_start or not adds_start):
         spec["post_processor"] = origin.post_processor
     return json.dumps(spec)
 

@@ -66,9 +66,8 @@ class Subject:
         """The text to score, without any that this model, or any of the `compared` ones, was trained on."""
         run, tokenizer = self.run, self.tokenizer
         start = None
-        if options.start_token == "on" or (
-            options.start_token == "auto" and not run and tokenizer.expects_start
-        ):
+        is_used_to_start = self.model.start_id is not None or (not run and tokenizer.expects_start)
+        if options.start_token == "on" or (options.start_token == "auto" and is_used_to_start):
             start = tokenizer.start_id
         source = options.data
         if source is None:

@@ -1,7 +1,5 @@
 """The keys and values of the tokens seen so far. The caller owns it, so the model keeps no state."""
 
-from collections import defaultdict
-from functools import partial
 from typing import Any
 
 from torch import Tensor
@@ -39,7 +37,7 @@ class Cache:
         self.plans: list[Any] = []  # each layer's, for the whole sequence
         self.pasts: dict[int, Any] = {}  # transformers' own caches, by their length, for a model that it runs
         self._piece = slice(0, 0)
-        self._layers: dict[int, LayerCache] = defaultdict(partial(LayerCache, capacity))
+        self._layers: dict[int, LayerCache] = {}
 
     def next_piece(self, tokens: int) -> tuple[slice, list[Any]]:
         """Take room for more tokens. Returns their places, and their part of each layer's plan."""
@@ -55,6 +53,8 @@ class Cache:
 
     def layer(self, index: int) -> LayerCache:
         """Return one layer's part of the cache, ready for the piece that is being fed."""
+        if index not in self._layers:
+            self._layers[index] = LayerCache(self.capacity)
         layer = self._layers[index]
         layer.start = self._piece.start
         return layer

@@ -24,7 +24,7 @@ def generate(
 ) -> Iterator[str]:
     """Yield the prompt's continuation, in pieces. It ends early if the model ends the document."""
     ids = tokenizer.encode(prompt)
-    if not ids or tokenizer.expects_start:
+    if not ids or tokenizer.expects_start or model.start_id is not None:
         ids = [tokenizer.start_id, *ids]
     count = options.max_new_tokens
     if count is None:

@@ -19,12 +19,16 @@ LACKS_OUR_LAYERS = "it needs minigpt's own layers, and this model runs through t
 
 
 class LanguageModel(nn.Module, ABC):
-    """A causal language model. `model(ids, cache)` equals `model.logits(model.hidden(ids, cache))`."""
+    """A causal language model. `model(ids, cache)` equals `model.logits(model.hidden(ids, cache))`.
+
+    If it has a `start_id`, whoever calls `hidden` must put that token first. `model(ids)` does so itself.
+    """
 
     settings: ModelSettings
     tokens: Tensor  # the table of token vectors, [vocab, dim]
     blocks: nn.ModuleList
     source = ""  # the MODEL that it was loaded from
+    start_id: int | None = None  # the token that must come first, if it was trained with --start-token on
     step: int | None = None  # the step of a run's training at which these weights were saved
 
     @property

@@ -14,6 +14,7 @@ from minigpt.kernels import accelerated
 from minigpt.model.banded import Banded, LayerPlan, needs_bands, plan_bands
 from minigpt.model.cache import Cache, LayerCache
 from minigpt.model.language_model import LanguageModel
+from minigpt.model.start_token import hidden_after_start
 from minigpt.positions.checks import require_shape
 from minigpt.positions.registry import find_scheme
 from minigpt.positions.scheme import Scheme
@@ -146,7 +147,7 @@ class Transformer(LanguageModel):
 
     def forward(self, ids: Tensor, cache: Cache | None = None) -> Tensor:
         """Logits [batch, tokens, vocab] for the token after each of `ids` [batch, tokens]."""
-        return self.logits(self.hidden(ids, cache))
+        return self.logits(hidden_after_start(self, ids, cache))
 
     def logits(self, hidden: Tensor) -> Tensor:
         """The fused losses repeat this product with `output_weight`, so put any change in `hidden`."""

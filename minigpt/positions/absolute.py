@@ -28,9 +28,28 @@ class Learned(Scheme):
     def __init__(self, layout: Layout) -> None:
         super().__init__(layout)
         self.max_length = layout.context
-        self.table = nn.Parameter(torch.randn(layout.context, layout.dim) * 0.02)
+        noise = torch.randn(layout.context, layout.dim)
+        if layout.is_smooth:
+            self.table = nn.Parameter(0.5 * random_walks(noise))
+        else:
+            self.table = nn.Parameter(0.02 * noise)
 
     def embed(self, x: Tensor, positions: Tensor) -> Tensor:
         # Normalised, so that neither tokens nor positions outgrow the other in training.
         vectors = F.rms_norm(F.embedding(positions, self.table), (self.layout.dim,), eps=1e-6)
         return x + self.layout.scale * vectors
+
+
+def random_walks(noise: Tensor) -> Tensor:
+    """Turn each column of noise into a random walk that is pulled back to zero, and keeps a variance of 1.
+
+    Two rows that lie n apart then have the correlation exp(−n / reach). From the first column to the last,
+    the reach grows geometrically from 1 to the number of rows. No column holds a sinusoid.
+    """
+    rows, columns = noise.shape
+    reach = rows ** torch.linspace(0, 1, columns)
+    kept = torch.exp(-1 / reach)
+    walks = noise.clone()
+    for row in range(1, rows):
+        walks[row] = kept * walks[row - 1] + (1 - kept**2).sqrt() * noise[row]
+    return walks

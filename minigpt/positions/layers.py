@@ -41,6 +41,8 @@ def bands_by_layer(scheme: Scheme, layout: Layout, positions: Tensor, length: in
 
         remapping = rope.scaling.remapping(rope.parameters(length))
         if isinstance(remapping, Window):
+            if layout.has_start_token:  # the model has never been without it
+                remapping = remapping._replace(sinks=max(1, remapping.sinks))
             bands = _windowed(bands, remapping, positions)
         if kind.window:
             bands = _windowed(bands, Window(kind.window), positions)

@@ -58,6 +58,8 @@ class Layout:
     global_every: int | None = None
     nope_every: int | None = None
     scale: float = 1.0  # --pos-scale
+    is_smooth: bool = False  # --pos-init
+    has_start_token: bool = False
 
 
 class LayerKind(NamedTuple):

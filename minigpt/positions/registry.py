@@ -15,7 +15,7 @@ if TYPE_CHECKING:
     from minigpt.positions.scheme import Scheme
 
 ROPE_SETTINGS = ("rope_theta", "rope_pairing", "rope_fraction", "rope_values", "nope_every")
-SCHEME_SETTINGS = (*ROPE_SETTINGS, "pos_scale", "pos_lr")
+SCHEME_SETTINGS = (*ROPE_SETTINGS, "pos_scale", "pos_lr", "pos_init")
 
 
 @dataclass(frozen=True, eq=False)
@@ -30,7 +30,7 @@ class Entry:
 SCHEMES = {
     "none": Entry("scheme:Scheme", reads=()),
     "sinusoidal": Entry("absolute:Sinusoidal", reads=("pos_scale",)),
-    "learned": Entry("absolute:Learned", reads=("pos_scale", "pos_lr")),
+    "learned": Entry("absolute:Learned", reads=("pos_scale", "pos_lr", "pos_init")),
     "rope": Entry("rope_scheme:Rope", reads=ROPE_SETTINGS, takes_scalings=True),
     "alibi": Entry("biases:Alibi", reads=("pos_scale",)),
     "t5": Entry("biases:T5", reads=("pos_lr",)),

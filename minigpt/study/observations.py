@@ -83,17 +83,24 @@ def observations(run: ReportedRun) -> Iterator[Observation]:
             remarks += f", scheme file {measurement['code_hash'][:8]}"
         if measurement["training_length"] != run.settings["context"]:  # the scalings extend from there
             remarks += f", 1× taken as {measurement['training_length']:,}"
-        yield from measured(measurement, run.settings["rope_scaling"], remarks)
+        yield from measured(
+            measurement, run.settings["rope_scaling"], remarks, run.settings["start_token"] == "on"
+        )
 
 
 def sample_size(measurement: Json) -> float:
     return measurement.get("samples") or measurement["max_tokens"] or math.inf
 
 
-def measured(measurement: Json, own_scaling: str = "none", remarks: str = "") -> Iterator[Observation]:
+def measured(
+    measurement: Json, own_scaling: str = "none", remarks: str = "", own_start: bool = False
+) -> Iterator[Observation]:
     """Yield the values in the results of one `evaluate` or `probe`. `remarks` go into their basis."""
-    if measurement["start_token"]:
+    # Runs that each get the start token as they were trained may be compared.
+    if measurement["start_token"] and not own_start:
         remarks += ", with start tokens"
+    if own_start and not measurement["start_token"]:
+        remarks += ", without its start token"
     basis = Basis(measurement["data_hash"], measurement["tokenizer_hash"], measurement["precision"], remarks)
     as_trained = {Variant(own_scaling)}
     if not takes_scalings(measurement["pos"]):

@@ -25,6 +25,7 @@ from minigpt.support.tables import duration, table
 from minigpt.sweep.identity import identity
 from minigpt.sweep.jobs import Job
 from minigpt.sweep.plan import Plan
+from minigpt.training.batches import Batch
 from minigpt.training.distributed import ProcessGroup
 from minigpt.training.gradients import SummedLoss, compute_gradients
 from minigpt.training.hardware import micro_batch_size, refuse_if_too_big, settled_precision
@@ -101,11 +102,12 @@ def _seconds_per_flop(s: Settings, device: torch.device) -> float:
     model = Transformer(s, s.vocab_size).to(device)
     optimizer = Optimizer(model, s)
     tokens = torch.randint(s.vocab_size, (s.batch_size, s.context + 1), generator=torch.Generator())
+    batch = Batch(tokens[:, :-1], tokens[:, 1:], s.context)
     model.hidden(tokens[:1, :2].to(device))  # which may first build the kernels
 
     def step() -> None:
         optimizer.zero_grad()
-        compute_gradients(SummedLoss(model), (tokens[:, :-1], tokens[:, 1:]), s, ProcessGroup(device))
+        compute_gradients(SummedLoss(model), batch, s, ProcessGroup(device))
         optimizer.step(1)
         optimizer.clip()  # last, since reading the norm waits for the device
 

@@ -1,5 +1,7 @@
 """What each step trains on. A batch follows from the seed and the step alone, so a run resumes exactly."""
 
+from typing import NamedTuple
+
 import numpy as np
 import torch
 from torch import Tensor
@@ -8,6 +10,13 @@ from minigpt.data import Corpus, sampler
 from minigpt.data.copying import Drill, add_repeats
 from minigpt.model.loss import IGNORE
 from minigpt.settings import Settings
+from minigpt.training.length_warmup import piece_length
+
+
+class Batch(NamedTuple):
+    inputs: Tensor  # [sequences, tokens]
+    targets: Tensor  # the same shape
+    piece: int  # Attention stays within pieces of this many tokens. After the warm-up, that is all of them.
 
 
 class Batches:
@@ -19,14 +28,17 @@ class Batches:
         if settings.copy_drill:
             self.drill = Drill(corpus.train.tokens, corpus.tokenizer.vocab_size, corpus.tokenizer.start_id)
 
-    def at(self, step: int, samples: range) -> tuple[Tensor, Tensor]:
-        """Return the inputs and the targets of these samples of the step, each [sequences, tokens]."""
+    def at(self, step: int, samples: range) -> Batch:
+        """Return these samples of the step."""
         tokens, is_scored = map(torch.from_numpy, self._sequences(step, samples))
         inputs, targets = tokens[:, :-1], tokens[:, 1:]
         # Where the next document starts, a model with an end token of its own must learn to say that one.
         tokenizer = self.corpus.tokenizer
         targets = targets.masked_fill(targets == tokenizer.start_id, tokenizer.end_id)
-        return inputs, targets.where(is_scored, IGNORE)
+        piece = piece_length(self.settings, step)
+        if self.settings.start_token == "on":
+            inputs[:, ::piece] = tokenizer.start_id  # The targets are a copy, and stay as they are.
+        return Batch(inputs, targets.where(is_scored, IGNORE), piece)
 
     def _sequences(self, step: int, samples: range) -> tuple[np.ndarray, ...]:
         """Return the tokens [sequences, length + 1], and which targets count [sequences, length]."""

@@ -1,5 +1,6 @@
 """A batch's gradient, which is the same however the batch is divided among micro-batches and processes."""
 
+import importlib
 from typing import Any
 
 import torch
@@ -9,9 +10,13 @@ from minigpt.kernels.products import precision
 from minigpt.model.loss import IGNORE, summed_loss
 from minigpt.model.transformer import Transformer
 from minigpt.settings import Settings
+from minigpt.training.batches import Batch
 from minigpt.training.distributed import ProcessGroup
 from minigpt.training.hardware import micro_batch_size
 from minigpt.training.induction import count_queries, summed_induction_loss
+from minigpt.training.length_warmup import hidden_in_pieces, in_pieces
+
+MOST_VARIANTS = 4096
 
 
 class SummedLoss(nn.Module):
@@ -20,18 +25,24 @@ class SummedLoss(nn.Module):
     def __init__(self, model: Transformer, compiled: bool = False) -> None:
         super().__init__()
         if compiled:  # The original is the one that is saved, since its weights keep their names.
+            # A block is compiled anew for each length of piece and each size of micro-batch, and under some
+            # schemes for each layer. By default, torch gives up after 8 such variants in a whole process.
+            dynamo = importlib.import_module("torch._dynamo").config
+            dynamo.recompile_limit = dynamo.accumulated_recompile_limit = MOST_VARIANTS
             blocks: list[Any] = [torch.compile(block, dynamic=False) for block in model.blocks]
             model = model.with_modules(blocks=nn.ModuleList(blocks))
         self.model = model
         self.compiled = compiled
 
-    def forward(self, inputs: Tensor, targets: Tensor, induction: bool) -> Tensor:
+    def forward(self, inputs: Tensor, targets: Tensor, piece: int, induction: bool) -> Tensor:
         """Return the language-model loss and the induction loss, each summed over its tokens: [2]."""
         last_block = self.model.blocks[-1]
         # induction.py works on the last block's input, so a hook catches that.
         block_inputs: list[Any] = []
         with last_block.register_forward_pre_hook(lambda block, arguments: block_inputs.extend(arguments)):
-            loss = summed_loss(self.model.hidden(inputs), self.model.output_weight, targets, self.compiled)
+            hidden = hidden_in_pieces(self.model, inputs, piece)
+        inputs, targets = in_pieces(inputs, piece), in_pieces(targets, piece, IGNORE)
+        loss = summed_loss(hidden, self.model.output_weight, targets, self.compiled)
         induction_loss = torch.zeros_like(loss)
         if induction:
             x, plan, _ = block_inputs
@@ -40,21 +51,22 @@ class SummedLoss(nn.Module):
 
 
 def compute_gradients(
-    summed: Any, batch: tuple[Tensor, Tensor], s: Settings, group: ProcessGroup, induction: bool = False
+    summed: Any, batch: Batch, s: Settings, group: ProcessGroup, induction: bool = False
 ) -> dict[str, float]:
     """Add the batch's gradient to each weight's `grad`, and return the batch's mean losses.
 
-    `summed` is a `SummedLoss`, which DDP wraps if there are several processes. `batch` holds the inputs
-    and the targets of this process's sequences.
+    `summed` is a `SummedLoss`, which DDP wraps if there are several processes. `batch` holds this
+    process's sequences.
     """
-    inputs, targets = batch
+    inputs, targets, piece = batch
     rows, device = micro_batch_size(s, group.size), group.device
     micro_batches = list(zip(inputs.split(rows), targets.split(rows), strict=True))
 
     # Micro-batches may have unequal numbers of targets, so sums are divided by the whole batch's counts.
     induction_queries = 0
     if induction:
-        induction_queries = sum(count_queries(x, y) for x, y in micro_batches)
+        for x, y in micro_batches:
+            induction_queries += count_queries(in_pieces(x, piece), in_pieces(y, piece, IGNORE))
     all_targets, all_queries = group.all_reduce(int((targets != IGNORE).sum()), induction_queries)
     all_queries = max(1, all_queries)
     # DDP takes the mean over the processes, where we want their sum.
@@ -66,7 +78,7 @@ def compute_gradients(
     for number, (x, y) in enumerate(micro_batches, start=1):
         summed.require_backward_grad_sync = number == len(micro_batches)  # DDP exchanges gradients only then.
         with precision(device, s.precision == "bf16"):
-            losses = summed(x.to(device), y.to(device), induction)
+            losses = summed(x.to(device), y.to(device), piece, induction)
         (losses * scales).sum().backward()  # `losses.backward(scales)` would take a second to import sympy.
         totals += losses.detach()
 

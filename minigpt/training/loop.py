@@ -106,7 +106,8 @@ def validation_metrics(
         scores = score_answers(model, corpus.tokenizer, examples)
         metrics = {f"val_{name}": scores[name] for name in (*names, "accuracy")}
     else:
-        score = validate(model, corpus.val, corpus.tokenizer, max_tokens)
+        first = corpus.tokenizer.start_id if start.settings.start_token == "on" else None
+        score = validate(model, corpus.val, corpus.tokenizer, max_tokens, first)
         metrics = {f"val_{name}": getattr(score, name) for name in names}
     model.train()
     return metrics

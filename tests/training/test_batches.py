@@ -66,7 +66,9 @@ def test_accumulation_gives_the_whole_batchs_gradient(micro_batch_size, masked):
         targets[0], targets[5, 2:] = IGNORE, IGNORE
     expected = F.cross_entropy(model(inputs).mT, targets)
     s = Settings(batch_size=8, micro_batch_size=micro_batch_size)
-    losses = compute_gradients(SummedLoss(model), (inputs, targets), s, ProcessGroup(torch.device(DEVICE)))
+    losses = compute_gradients(
+        SummedLoss(model), (inputs, targets, 12), s, ProcessGroup(torch.device(DEVICE))
+    )
     assert losses == pytest.approx({"loss": expected.item()}, abs=1e-5)
     weights = list(model.parameters())
     assert_close(tuple(p.grad for p in weights), torch.autograd.grad(expected, weights), within=1e-5)
@@ -105,6 +107,7 @@ def torchrun(script, *flags):
 def test_two_processes_follow_one_and_resume_exactly(tiny, tmp_path, monkeypatch):
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
     settings = tiny | {"batch_size": 7, "micro_batch_size": 2, "save_every": 10, "induction_steps": 15}
+    settings |= {"length_warmup": 0.7, "first_length": 4, "start_token": "on"}
     two = tmp_path / "two"
     one = minigpt.train(**settings, out=tmp_path / "one")
     result = torchrun(ROOT / "scripts/train.py", *as_flags(settings), "--out", two)

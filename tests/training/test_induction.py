@@ -27,7 +27,7 @@ def by_definition(ids):
 def gradients_of(model, ids, rows, induction=True):
     model.zero_grad()
     s, alone = Settings(micro_batch_size=rows), ProcessGroup(torch.device(DEVICE))
-    losses = compute_gradients(SummedLoss(model), (ids[:, :-1], ids[:, 1:]), s, alone, induction)
+    losses = compute_gradients(SummedLoss(model), (ids[:, :-1], ids[:, 1:], 999), s, alone, induction)
     return losses["loss"], losses.get("induction_loss"), [p.grad.clone() for p in model.parameters()]
 
 

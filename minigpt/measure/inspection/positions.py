@@ -37,7 +37,10 @@ def position_figures(model: LanguageModel, token: int, longest_text: int) -> Ite
         length = min(length, LONGEST_IF_WRAPPED)
         yield from _vector_figures(model.position_table, trained)
 
-    first_layer = next(attention_rows(model, [token] * length, [length - 1]), None)
+    ids = [token] * length
+    if model.start_id is not None:
+        ids[0] = model.start_id
+    first_layer = next(attention_rows(model, ids, [length - 1]), None)
     if first_layer is not None:
         scores = first_layer[:, 0].flip(-1).log()
         caption = (

@@ -87,7 +87,10 @@ def trials(cell: Context, distances: list[int] | None = None) -> list[Trial]:
     """Each window holds one passage at each distance, and is the control for the next window's passages."""
     size = passage_size(cell.inside)
     distances = distances or default_distances(cell.inside)
-    distances = [distance for distance in distances if distance + size <= cell.length + 1]
+    room = cell.length + 1
+    if cell.data.start is not None:  # a passage must not take the start token's place
+        room -= 1
+    distances = [distance for distance in distances if distance + size <= room]
     if not distances:
         return []
     count = max(2, cell.samples)  # a control needs another window
