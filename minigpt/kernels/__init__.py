@@ -1,6 +1,7 @@
 """Fast paths, and the choice between them and the plain torch functions that define their meaning.
 
 A function `f` that is marked `accelerated` hands each call to `_f` below, passing itself as `plain`.
+The kernels are the C files in this folder. They run on a CPU, in fp32.
 """
 
 import functools
@@ -21,7 +22,8 @@ Function = TypeVar("Function", bound=Callable)
 
 ENABLED = os.environ.get("MINIGPT_KERNELS") != "0"
 LARGEST_HEAD = 512  # attention keeps a few tiles of this width on the stack
-LARGEST_FUSED, WIDEST_FUSED = 2**20, 160  # an output layer's weights and width. Past them, MKL is as quick
+# For an output layer with more weights than this, or a greater width, torch's own products are as quick.
+LARGEST_FUSED, WIDEST_FUSED = 2**20, 160
 QUERY_BLOCK = 256  # scores are never held for more queries than this
 
 
@@ -31,7 +33,10 @@ def accelerated(plain: Function) -> Function:
 
 
 def kernels_take(*tensors: Tensor) -> bool:
-    """The kernels read memory behind torch's back. So they take ordinary tensors, while nothing looks on."""
+    """Say whether the C kernels can work on these tensors.
+
+    They read memory directly, so torch cannot trace or transform them, and the tensors must be ordinary ones.
+    """
     if not ENABLED or is_recorded() or is_transformed():
         return False
     for x in tensors:
@@ -74,7 +79,7 @@ def _fusing_pays(hidden: Tensor, weight: Tensor) -> bool:
 
 
 def _token_losses(plain: Callable, model: Any, hidden: Tensor, targets: Tensor) -> Tensor:
-    is_ours = hasattr(model, "head")  # others may do more to their logits than one product
+    is_ours = hasattr(model, "head")  # a `Transformer`. Others may do more to their logits than one product
     if is_ours and _fusing_pays(hidden, model.output_weight):
         losses, *_ = output_loss(
             hidden.flatten(0, -2), model.output_weight, targets.flatten(), gradients=False
@@ -146,7 +151,7 @@ def _banded_attention(plain: Callable, operands: Any) -> Tensor:
         inputs = (q, k, v, band.bias, key_bias, Reach(band.start, band.stop, band.since, band.until))
         if not is_decoding:
             out, log_sum = Attention.run(*inputs)
-        elif parts and band.damping is None:  # the kernel merges sooner than `merged` does
+        elif parts and band.damping is None:  # the kernel merges more quickly than `merged` does
             out, log_sum = attend_one(*inputs, earlier=parts.pop())
         else:
             out, log_sum = attend_one(*inputs)

@@ -1,6 +1,7 @@
 """The kernels for attention, in attention.c and decode.c, as torch sees them.
 
 Both attend to one band of keys, and also return each query's log-sum-exp, by which bands are merged.
+A band is the keys within a `Reach`. model/banded.py says what bands are for.
 
     q         [batch, queries, heads, dim]; the queries are the last of the keys' tokens
     k and v   [batch, keys, key_heads, dim]
@@ -123,9 +124,10 @@ def attend_one(
 
 
 def _checked_sizes(q: Tensor, k: Tensor, v: Tensor, key_bias: Tensor | None) -> tuple[int, ...]:
-    """There must be a key for each query, and the key heads must divide the heads."""
+    """Return the sizes, if there is a key for each query and the key heads divide the heads."""
     batch, queries, heads, dim = q.shape
     _, keys, key_heads, _ = v.shape
+    # `max` and `gcd` give `keys` and `key_heads` back only if those two conditions hold.
     shape = (batch, max(keys, queries), math.gcd(heads, key_heads), dim)
     expect_shape(k, shape)
     expect_shape(v, shape)

@@ -38,7 +38,7 @@ class Kernel(Function):
 
     @classmethod
     def run(cls, *arguments: Any) -> Any:
-        """This is `apply`, but it skips autograd's bookkeeping if it can. For one token that costs most."""
+        """Do as `apply`, but skip autograd's bookkeeping if possible. That is most of one token's cost."""
         if torch.is_grad_enabled():
             return cls.apply(*arguments)
         return cls.forward(FunctionCtx(), *arguments)

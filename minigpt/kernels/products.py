@@ -19,13 +19,19 @@ class Products:
 
 @functools.cache
 def has_bf16_units() -> bool:
-    """Zen 4 and later have them, Xeons from Cooper Lake on, and Graviton 3. Only Linux tells us."""
+    """Say whether the CPU has instructions for bf16, which only Linux tells us.
+
+    Zen 4 and later have them, Xeons from Cooper Lake on, and Graviton 3.
+    """
     return bool(re.search(r"\b(avx512_|amx_)?bf16\b", cpu_features()))
 
 
 @contextmanager
 def precision(device: torch.device, bf16: bool) -> Iterator[None]:
-    """A GPU takes autocast. On a CPU that would drop the kernels, so there the products alone are cast."""
+    """Multiply matrices in bf16 within this block, if `bf16` is set.
+
+    A GPU uses autocast. On a CPU that would rule out our fp32 kernels, so there the products alone are cast.
+    """
     before = Products.in_bf16
     Products.in_bf16 = bf16 and device.type == "cpu"
     try:

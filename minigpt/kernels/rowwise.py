@@ -9,7 +9,7 @@ from torch import Tensor
 from minigpt.kernels.calls import Kernel, call, expect_shape, first_order, tile_size
 
 GAIN_PARTS = 64  # a gain's gradient is summed in this many parts, so that it does not depend on the threads
-TILES_PER_THREAD = 4  # of tokens, whose logits `output_loss` holds at once
+TILES_PER_THREAD = 4  # `output_loss` holds the logits of so many tiles, each of `tile_size()` tokens
 
 
 class RMSNorm(Kernel):

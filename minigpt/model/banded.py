@@ -5,6 +5,7 @@ share one softmax. `plan_bands` makes each layer's `Banded` plan. That turns q, 
 `banded_attention` works through those a block of queries at a time. `_weights` is the definition.
 
 Tensors are [batch, tokens, heads, head_dim]. With a cache, the queries are the last of the keys' tokens.
+So `rows` counts from the first query, while a place counts from the first token of the sequence.
 """
 
 import math
@@ -28,7 +29,7 @@ from minigpt.positions.rope import Rotation
 from minigpt.positions.scheme import Band, Scheme, Scores, overrides
 from minigpt.support.errors import UserError
 
-GPU_SCORES = 2**20  # in one head's block. A GPU wants few, large ones
+GPU_SCORES = 2**20  # the scores of one head in a block of queries. A GPU wants few, large blocks
 
 
 class Operands(NamedTuple):
@@ -44,7 +45,7 @@ class Operands(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class Banded:
-    """A layer's plan, where a rotation is not all of it."""
+    """The plan of a layer in which positions do more to attention than rotate q and k."""
 
     bands: list[Band]
     content_scores: Callable[..., Scores] | None = None  # the scheme's hook, for this layer
@@ -54,7 +55,7 @@ class Banded:
 
     def attend(self, x: Tensor, q: Tensor, k: Tensor, v: Tensor, cache: LayerCache | None) -> Tensor:
         mixed = banded_attention(self.operands(x, q, k, v, cache))
-        if mixed.shape != q.shape:  # the values were widened
+        if mixed.shape != q.shape:  # `operands` padded the values to the width of q
             return mixed[..., : q.shape[-1]]
         return mixed
 
@@ -84,7 +85,7 @@ class Banded:
         return Operands(queries, keys, keep("v", v), self.bands, key_bias, score_mod)
 
 
-LayerPlan = Rotation | Banded | None
+LayerPlan = Rotation | Banded | None  # what positions do to one layer's attention. None means nothing
 
 
 def needs_bands(scheme: Scheme, layout: Layout) -> bool:
@@ -236,6 +237,7 @@ def _weights(operands: Operands, rows: slice, views: list[BandView]) -> Sequence
             scores = changed.masked_fill(scores == -math.inf, -math.inf)
         if damping is not None:
             log_sum = scores.clamp(min=-1e30).logsumexp(dim=-1, keepdim=True)  # finite even with no key
+            # This shift turns the band's log-sum into log_sum / damping, and keeps its weights' ratios.
             scores = scores + log_sum * (1 / damping[rows, None] - 1)
         by_band.append(scores)
     if len(by_band) == 1:
@@ -288,15 +290,17 @@ def _offsets_by_distance(band: Band, queries: slice, keys: slice, like: Tensor) 
     else:
         line = band.bias[:, distances.clamp(0, band.bias.shape[1] - 1)].to(like.dtype)
     is_inside = (distances >= band.start) & (distances < (band.stop or queries.stop))
-    windows = line.where(is_inside, -math.inf).unfold(1, keys.stop - keys.start, 1)  # the last query's first
+    line = line.where(is_inside, -math.inf)
+    windows = line.unfold(1, keys.stop - keys.start, 1)  # [heads or 1, queries in reverse order, keys]
     reverse = torch.arange(queries.stop - queries.start - 1, -1, -1, device=like.device)
     return windows.index_select(1, reverse)[None]  # `flip` is far slower
 
 
 def _offsets_by_key(key_bias: Tensor, queries: slice, keys: slice, dtype: torch.dtype) -> Tensor:
-    """Return each key's bias minus that of the query's own token, which the softmax ignores.
+    """Return each key's bias minus that of the query's own token.
 
-    The biases may be large and their differences small, so what `dtype` rounds off is added afterwards.
+    The softmax ignores such a shift of a whole row. The biases may be large and their differences small, so
+    what `dtype` rounds off is added afterwards.
     """
     exact = key_bias[:, keys].mT.contiguous()[:, :, None]
     rounded = exact.to(dtype)

@@ -12,7 +12,7 @@ class LayerCache:
 
     def __init__(self, capacity: int) -> None:
         self.capacity = capacity
-        self.start = 0  # the place of the piece that is being fed
+        self.start = 0  # the place in the sequence of the first token that is being fed
         self.stores: dict[str, Tensor] = {}  # each [batch, capacity, ...]
 
     def extend(self, name: str, new: Tensor) -> Tensor:
@@ -28,14 +28,14 @@ class LayerCache:
 class Cache:
     """Room for `capacity` tokens, to be fed in pieces: `model(ids, cache)`.
 
-    `auto`, `dynamic` and `longrope` depend on the length. With a cache, that length is the capacity
-    from the first token on, so no cached key goes stale.
+    The RoPE scalings `auto`, `dynamic` and `longrope` depend on the length. With a cache, that length is the
+    capacity from the first token on, so no cached key goes stale.
     """
 
     def __init__(self, capacity: int) -> None:
         self.capacity = capacity
-        self.plans: list[Any] = []  # each layer's, for the whole sequence
-        self.pasts: dict[int, Any] = {}  # transformers' own caches, by their length, for a model that it runs
+        self.plans: list[Any] = []  # each layer's `LayerPlan` (see banded.py), for the whole sequence
+        self.pasts: dict[int, Any] = {}  # for hf/wrapped.py: the transformers library's caches, by length
         self._piece = slice(0, 0)
         self._layers: dict[int, LayerCache] = {}
 
@@ -48,7 +48,7 @@ class Cache:
         return self._piece, [parts[plan] for plan in self.plans]
 
     def rewind(self, tokens: int) -> None:
-        """Forget all but the first tokens, so that one context can be given several endings."""
+        """Keep only the first `tokens` places, so that one context can be given several endings."""
         self._piece = slice(0, tokens)
 
     def layer(self, index: int) -> LayerCache:

@@ -28,7 +28,7 @@ def generate(
         ids = [tokenizer.start_id, *ids]
     count = options.max_new_tokens
     if count is None:
-        room = (model.max_length or math.inf) - len(ids) + 1
+        room = (model.max_length or math.inf) - len(ids) + 1  # the last new token is never fed back
         count = int(max(1, min(NEW_TOKENS, room)))
     total = len(ids) + count
     reason = model.why_too_long(total - 1)
@@ -38,7 +38,7 @@ def generate(
             "Or shorten the prompt, or lower --max-new-tokens."
         )
     s = model.settings
-    cache_bytes = 4 * total * s.head_size * (2 * s.layers * s.key_heads + 2)  # keys, values and angles
+    cache_bytes = 4 * total * s.head_size * (2 * s.layers * s.key_heads + 2)  # keys, values, angles: fp32
     require_memory(cache_bytes, model.device, f"a cache of {total:,} tokens", "Lower --max-new-tokens.")
 
     sampled = sample(model, ids, count, options, tokenizer.vocab_size)
@@ -85,8 +85,8 @@ def probabilities(logits: Tensor, temperature: float, top_k: int | None, top_p: 
 def _whole_characters(tokenizer: Tokenizer, prompt: list[int], tokens: Iterable[int]) -> Iterator[str]:
     """Yield the text of the tokens, each character once it is whole.
 
-    A token may end inside a character, and some spell a leading space only after another token. The library's
-    `DecodeStream` handles both, but it fails or drops text where the sampled bytes are not UTF-8.
+    A token may end inside a character, and some spell a leading space only after another token.
+    `tokenizers.decoders.DecodeStream` handles both, but fails or drops text where the bytes are not UTF-8.
     """
     shown = prompt
     waiting: list[int] = []

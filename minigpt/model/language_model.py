@@ -1,4 +1,4 @@
-"""What the commands ask of a model, whether it is our `Transformer` or one that transformers runs.
+"""What the commands ask of a model, whether it is our `Transformer` or one from the transformers library.
 
 Some work needs our own layers, such as training and the probes that look inside attention. Code that does it
 asks one question, `isinstance(model, Transformer)`, and gives `LACKS_OUR_LAYERS` as its reason to refuse.
@@ -27,7 +27,7 @@ class LanguageModel(nn.Module, ABC):
     settings: ModelSettings
     tokens: Tensor  # the table of token vectors, [vocab, dim]
     blocks: nn.ModuleList
-    source = ""  # the MODEL that it was loaded from
+    source = ""  # the run's folder or the hf: name that it was loaded from
     start_id: int | None = None  # the token that must come first, if it was trained with --start-token on
     step: int | None = None  # the step of a run's training at which these weights were saved
 
@@ -69,9 +69,9 @@ class LanguageModel(nn.Module, ABC):
         twin._modules = {**self._modules, **modules}
         return twin
 
-    # A model that lacks our layers overrides the rest. Our own are read directly, as in layers.py.
+    # Only a model that lacks our layers overrides what follows. Ours are read directly, as in layers.py.
 
-    floats_per_token_pair = 0  # what a layer holds for each query and key. Ours never holds them all
+    floats_per_token_pair = 0  # held by a layer for each query and key. Ours never hold all pairs at once
 
     @property
     def position_table(self) -> Tensor | None:

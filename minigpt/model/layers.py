@@ -56,7 +56,7 @@ class _ForLastTokens(nn.Module):
     def forward(self, x: Tensor, plan: LayerPlan, cache: None) -> Tensor:
         block, rows = self.block, self.rows
         operands = operands_of(block, x, plan)
-        if operands.score_mod:  # which numbers its queries from the first token
+        if operands.score_mod:  # It counts queries from the first token, so none may be left out.
             return block(x, plan, None)
         bands = []
         for band in operands.bands:

@@ -55,13 +55,13 @@ class _SummedLoss(torch.autograd.Function):
 
 @accelerated
 def loss_and_gradients(hidden: Tensor, weight: Tensor, targets: Tensor, compiled: bool) -> tuple[Tensor, ...]:
-    """Return the summed loss and its gradients. A chunk's are taken while its logits are still cached."""
+    """Return the summed loss and its gradients. Each chunk of rows is finished before the next."""
     losses_of: Callable = losses_leaving_gradient
     if compiled:
         losses_of = _compiled_losses()
     rows = _rows_at_once(weight)
     vocab = len(weight)
-    spare = -vocab % 8  # a GPU's quick products need such sizes, and GPT-2's vocabulary is 50,257
+    spare = -vocab % 8  # a GPU's quick products need a multiple of 8, and GPT-2 has 50,257 tokens
     if spare:
         weight = F.pad(weight, (0, 0, 0, spare))
     table = operand(weight)
@@ -83,7 +83,7 @@ def losses_leaving_gradient(logits: Tensor, targets: Tensor) -> Tensor:
     """Return each row's loss, and overwrite the logits with its gradient: softmax, minus 1 at the target."""
     log_p = logits.log_softmax(dim=-1, dtype=torch.float32)
     losses = F.nll_loss(log_p, targets, reduction="none")
-    columns = targets.clamp(min=0)[:, None]
+    columns = targets.clamp(min=0)[:, None]  # IGNORE is no column. Its rows are zeroed below
     gradient = log_p.exp_().scatter_add_(1, columns, -torch.ones_like(losses)[:, None])
     logits.copy_(gradient.mul_((targets != IGNORE)[:, None]))
     return losses
@@ -106,7 +106,10 @@ def _compiled_losses() -> Callable[[Tensor, Tensor], Tensor]:
 
 
 def _rows_at_once(weight: Tensor) -> int:
-    """A CPU is quickest when the logits stay in its cache. A GPU wants few, large products."""
+    """Return how many rows of logits to make at once: a multiple of 128, and at least 256.
+
+    A CPU is quickest when the logits stay in its cache. A GPU wants few, large products.
+    """
     logits_at_once = 2**27
     if weight.is_cpu:
         logits_at_once = 2**21

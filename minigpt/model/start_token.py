@@ -1,4 +1,7 @@
-"""A model that was trained with a start token at the head of every window is lost without one."""
+"""Putting the start token before a caller's tokens, for a model that was trained with --start-token on.
+
+Every sequence that such a model was trained on began with that token, so it is lost without one.
+"""
 
 import torch
 import torch.nn.functional as F
@@ -10,7 +13,10 @@ from minigpt.support.errors import UserError
 
 
 def hidden_after_start(model: LanguageModel, ids: Tensor, cache: Cache | None) -> Tensor:
-    """Return `model.hidden` of the caller's tokens, after putting the start token first where it is not."""
+    """Return `model.hidden` of the caller's tokens alone, with the start token put before rows that lack it.
+
+    The added token takes up one position, and one place in the cache, whose capacity is raised for it.
+    """
     if model.start_id is None or (cache and cache.plans):  # a cache that has been fed holds it already
         return model.hidden(ids, cache)
     has_start = ids[:, 0] == model.start_id
@@ -20,7 +26,8 @@ def hidden_after_start(model: LanguageModel, ids: Tensor, cache: Cache | None) -
         if cache:
             raise UserError("some rows begin with the start token and some do not. A cache needs them alike.")
         parts = [hidden_after_start(model, ids[rows], None) for rows in (~has_start, has_start)]
-        return torch.cat(parts)[has_start.argsort(stable=True).argsort()]  # in the caller's order again
+        order = has_start.argsort(stable=True)  # for each row of the joined parts, its row in `ids`
+        return torch.cat(parts)[order.argsort()]
     if cache:
         cache.capacity += 1
     return model.hidden(F.pad(ids, (1, 0), value=model.start_id), cache)[:, 1:]

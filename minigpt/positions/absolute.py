@@ -29,7 +29,7 @@ class Learned(Scheme):
         super().__init__(layout)
         self.max_length = layout.context
         noise = torch.randn(layout.context, layout.dim)
-        if layout.is_smooth:
+        if layout.is_smooth:  # `embed` normalises each row, so these sizes only set how fast it learns
             self.table = nn.Parameter(0.5 * random_walks(noise))
         else:
             self.table = nn.Parameter(0.02 * noise)
@@ -48,7 +48,7 @@ def random_walks(noise: Tensor) -> Tensor:
     """
     rows, columns = noise.shape
     reach = rows ** torch.linspace(0, 1, columns)
-    kept = torch.exp(-1 / reach)
+    kept = torch.exp(-1 / reach)  # [columns]: the correlation of one row with the next
     walks = noise.clone()
     for row in range(1, rows):
         walks[row] = kept * walks[row - 1] + (1 - kept**2).sqrt() * noise[row]

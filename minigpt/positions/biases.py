@@ -19,7 +19,7 @@ class Alibi(Scheme):
 
 
 def alibi_slopes(heads: int) -> list[float]:
-    """2^(−8h/n) for n a power of two. Heads beyond it take the slopes that lie between those."""
+    """Head h = 1 … n has the slope 2^(−8h/n), with n a power of two. Further heads take slopes in between."""
     n = 2 ** int(math.log2(heads))
     ranks = [h + 1.0 for h in range(n)] + [h + 0.5 for h in range(heads - n)]
     return [2 ** (-8 * rank / n) for rank in ranks]
@@ -50,7 +50,8 @@ class T5(Scheme):
 class Fox(Scheme):
     """The Forgetting Transformer (Lin et al., arXiv 2503.02130): each token has a gate f = σ(w·x + b).
 
-    With cₜ = Σ ln f up to t, a score gains cᵢ − cⱼ. A constant gate is ALiBi, which is how each head starts.
+    With cₜ = Σ ln f up to t, the score of query i for key j gains cᵢ − cⱼ. A constant gate is ALiBi, which
+    is how each head starts.
     """
 
     def __init__(self, layout: Layout) -> None:

@@ -1,6 +1,7 @@
 """The scalings that change RoPE's frequencies. Each is a pure function of `RopeParameters`.
 
 A function's keyword-only arguments are the options that a user may set, as in `yarn:beta_fast=16`.
+A pair is two of a head's dimensions that RoPE turns together. The first pair turns fastest.
 """
 
 import math
@@ -20,7 +21,7 @@ class RopeParameters:
     dim: int  # d: how many of a head's dimensions are rotated
     theta: float  # θ: the base
     train_length: int  # L: the length that the unscaled model was trained at
-    factor: float  # s
+    factor: float  # s: how many times L the model is stretched to
     length: int  # n: the length of the sequence at hand
 
     @property
@@ -75,9 +76,10 @@ def yarn(
 def ntk_by_parts(
     r: RopeParameters, *, beta_fast: float = 32, beta_slow: float = 1, truncate: bool = True
 ) -> Frequencies:
-    """Keep the pairs that turn over β_fast times within L, interpolate those under β_slow, ramp between.
+    """Keep the pairs that turn over β_fast times within L, and slow by s those under β_slow.
 
-    The ramp is linear in the pair's index, as in the authors' code; their paper ramps over turns.
+    A ramp joins the two. It is linear in the pair's index, as in the authors' code, while their paper ramps
+    over turns.
     """
     if beta_slow > beta_fast:
         raise UserError("yarn and ntk-by-parts need beta_slow ≤ beta_fast.")

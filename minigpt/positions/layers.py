@@ -28,6 +28,7 @@ def bands_by_layer(scheme: Scheme, layout: Layout, positions: Tensor, length: in
         return _checked("bands", scheme.bands(positions, length), scheme, length)
 
     def bands_for(kind: LayerKind, own: list[Band] | None = None) -> list[Band]:
+        """Return one layer's bands. `own` is what the scheme's `layer_bands` gave for it, if anything."""
         rope = layout.rope
         if not kind.is_scaled:
             rope = replace(rope, scaling=Scaling())
@@ -41,7 +42,9 @@ def bands_by_layer(scheme: Scheme, layout: Layout, positions: Tensor, length: in
 
         remapping = rope.scaling.remapping(rope.parameters(length))
         if isinstance(remapping, Window):
-            if layout.has_start_token:  # the model has never been without it
+            if (
+                layout.has_start_token
+            ):  # The model was never trained without that token, so it stays in sight.
                 remapping = remapping._replace(sinks=max(1, remapping.sinks))
             bands = _windowed(bands, remapping, positions)
         if kind.window:

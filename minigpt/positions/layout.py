@@ -13,11 +13,11 @@ class RopeSettings:
 
     dim: int  # how many of a head's dimensions are rotated
     theta: float
-    adjacent: bool
+    adjacent: bool  # which dimensions form a pair, as in `Rotation`
     values: bool  # v is rotated too
     scaling: Scaling
-    fixed_factor: float | None
-    train_length: int  # before any extension
+    fixed_factor: float | None  # without one, `factor_for` chooses it
+    train_length: int  # the length that the model was trained at before any scaling
     context: int  # the length of the last training
 
     def parameters(self, length: int) -> RopeParameters:
@@ -58,8 +58,8 @@ class Layout:
     global_every: int | None = None
     nope_every: int | None = None
     scale: float = 1.0  # --pos-scale
-    is_smooth: bool = False  # --pos-init
-    has_start_token: bool = False
+    is_smooth: bool = False  # --pos-init smooth
+    has_start_token: bool = False  # --start-token on
 
 
 class LayerKind(NamedTuple):
@@ -67,7 +67,7 @@ class LayerKind(NamedTuple):
 
     window: int | None
     rotates: bool
-    is_scaled: bool
+    is_scaled: bool  # the model's scaling applies to it
 
 
 def layer_kinds(layout: Layout) -> list[LayerKind]:

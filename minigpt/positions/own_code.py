@@ -35,7 +35,8 @@ def run_scheme_file(path: str | os.PathLike[str]) -> None:
 def code_hash(pos: str, scalings: list[Scaling]) -> str | None:
     """Return a hash of the user's own code among this scheme and these scalings, or None if there is none.
 
-    It is that of the --scheme-file. Code from a notebook or an import counts by its own functions.
+    Code from a --scheme-file has that file's hash. Code from a notebook or an import is hashed by what its
+    functions do.
     """
     entry = SCHEMES.get(pos)
     methods = [scaling.method for scaling in scalings]

@@ -1,7 +1,8 @@
 """Scalings that leave near keys as they are, and hide far keys or give them offsets seen in training.
 
 As in frequencies.py, L is the training length, s the factor, and keyword-only arguments are the options.
-Here i is the position of a query and j that of a key.
+Here i is the position of a query, j that of a key, and i − j their offset. Keys at an offset of w or more are
+far. Sinks are the first tokens of the sequence.
 """
 
 import math
@@ -13,8 +14,10 @@ from minigpt.positions.frequencies import RopeParameters
 if TYPE_CHECKING:
     from torch import Tensor
 
-SINKS = 4  # heads rest on the first tokens (Xiao et al., arXiv 2309.17453)
-BLUR = 128  # tokens. Much more would also mute pairs that SmolLM-135M copies with
+SINKS = 4  # Heads put their spare attention on the first few tokens (Xiao et al., arXiv 2309.17453).
+BLUR = (
+    128  # the most offsets that `peaks` averages over. Far more would mute pairs that SmolLM-135M copies with
+)
 
 ByPosition = Callable[["Tensor"], "Tensor"]
 
@@ -25,9 +28,9 @@ class FarKeys(NamedTuple):
     window: int
     query_position: ByPosition
     key_position: ByPosition
-    power: ByPosition | None = None  # by the query's position: see `tempered`
+    power: ByPosition | None = None  # the p of `tempered`, from the query's position
     blur: int = 0  # the query's rotation is averaged over this many offsets
-    sink_offset: int | None = None  # if given, the first keys stand apart, at this offset
+    sink_offset: int | None = None  # if given, the sinks are treated apart, as keys at this offset
 
 
 class Window(NamedTuple):
@@ -101,5 +104,5 @@ def _all_at(offset: int, window: int) -> FarKeys:
 
 
 def _window_and_offset(r: RopeParameters, window: int | None, offset: int | None) -> tuple[int, int]:
-    """The defaults are 3L/4 and L/2."""
+    """Return the window, which is 3L/4 by default, and the far keys' offset, which is L/2."""
     return window or max(1, 3 * r.train_length // 4), offset or max(1, r.train_length // 2)

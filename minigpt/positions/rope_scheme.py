@@ -21,11 +21,11 @@ class Rope(Scheme):
         return self.turn(positions, inv_freq(self.layout.rope.dim, self.layout.rope.theta))
 
     def turn(self, positions: Tensor, frequencies: np.ndarray) -> Rotation:
-        """Scalings call this with other frequencies, or with other positions."""
+        """Return the rotation of these positions at these frequencies. A scaling may change either."""
         return rotation_at(positions, self.per_pair(frequencies, positions.device), self.layout.rope.adjacent)
 
     def per_pair(self, frequencies: np.ndarray, device: torch.device) -> Tensor:
-        """Under --rope-fraction, the rest of the head's pairs stand still."""
+        """Return a frequency for each pair of a head. It is 0 for those that --rope-fraction leaves out."""
         turning = torch.tensor(frequencies, dtype=torch.float32, device=device)
         return F.pad(turning, (0, self.layout.head_dim // 2 - len(frequencies)))
 
@@ -37,7 +37,7 @@ class Rope(Scheme):
         if not rotates:
             if not (rope.scaling.logn or isinstance(far, FarKeys)):
                 return [Band()]
-            # A rotation by nothing still carries the gains of log-n and of `tempered`.
+            # A rotation by nothing still carries the gains that +logn and `tempered` put on the queries.
             frequencies, amplitude = 0 * frequencies, 1.0
 
         rotation = self.turn(positions, frequencies)
@@ -60,10 +60,10 @@ class Rope(Scheme):
 
         # The far keys weigh (Σ weightᵖ)^(1/p): their scores are multiplied by p, and their log-sum divided.
         power = far.power(positions)
-        crowd = Band(query.times(power[:, None]), key, start=far.window, damping=power)
+        damped = Band(query.times(power[:, None]), key, start=far.window, damping=power)
         if far.sink_offset is None:
-            return [crowd]
+            return [damped]
 
         # The keys of the first tokens are left unturned, so the query's position is their offset.
         sink_query = self.turn(0 * positions + far.sink_offset, frequencies).times(fade)
-        return [replace(crowd, since=SINKS), Band(sink_query, start=far.window, until=SINKS)]
+        return [replace(damped, since=SINKS), Band(sink_query, start=far.window, until=SINKS)]

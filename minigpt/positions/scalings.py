@@ -1,6 +1,7 @@
 """The scalings that `--scaling` knows, and how one is written: NAME[+logn][:OPTION=VALUE,...].
 
 The formulas are in frequencies.py and remap.py. A formula's keyword-only arguments are its options.
++logn also sharpens the queries past the training length, which layers.py does.
 """
 
 import re
@@ -156,7 +157,7 @@ def _parse_option(scaling: str, item: str) -> tuple[str, Any]:
         takes = ", ".join(method.options) or "no options"
         raise UserError(f"scaling {scaling} has no option {key!r}. It takes: {takes}.")
     option = method.options[key]
-    kind = str(option.annotation)
+    kind = str(option.annotation)  # as text, so that "int" is also found in `int | None`
     if option.annotation is Parameter.empty:
         kind = type(option.default).__name__
 

@@ -22,8 +22,8 @@ class Band:
     stop: int | None = None
     value: Rotation | None = None  # all bands share their values, so only the first band's counts
     damping: Tensor | None = None  # [tokens]: divides the logarithm of the band's summed weight
-    since: int = 0  # of those keys, only the ones from this place in the sequence
-    until: int | None = None  # to before this one
+    since: int = 0  # The band leaves out the keys before this place in the sequence,
+    until: int | None = None  # and those from this place on.
 
     def at(self, tokens: slice) -> "Band":
         """Return the band for a piece of the sequence."""
@@ -43,10 +43,11 @@ class Scores(NamedTuple):
     q: Tensor  # [batch, tokens, heads, any width], not yet rotated
     k: Tensor  # [batch, tokens, kv_heads, the same width]
     key_bias: Tensor | None = None  # [batch, all tokens so far, heads]. In float64 it may be of any size
-    score_mod: Callable[[Tensor, slice, slice], Tensor] | None = None  # a block, its queries and its keys
+    score_mod: Callable[[Tensor, slice, slice], Tensor] | None = None  # (scores, query rows, key places)
 
 
-Keep = Callable[[str, Tensor], Tensor]  # from [batch, tokens, ...] to [batch, all tokens so far, ...]
+# `keep(name, new)` adds [batch, tokens, ...] to the cache, and returns [batch, all tokens so far, ...].
+Keep = Callable[[str, Tensor], Tensor]
 
 
 class Scheme(nn.Module):

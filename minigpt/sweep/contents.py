@@ -11,7 +11,7 @@ from minigpt.runs.records import Json
 from minigpt.settings import SourceSettings
 from minigpt.support.errors import UserError
 
-FILES = ("data", "val_data", "pairs", "tokenizer")  # the arguments that may name one
+FILES = ("data", "val_data", "pairs", "tokenizer")  # the arguments of a job that may name a local file
 Hasher = Callable[..., str | None]  # `hash_file`, perhaps with a cache or another selector
 
 
@@ -42,7 +42,7 @@ def local_contents(arguments: Json, hasher: Hasher = hash_file) -> dict[str, str
 
 
 def missing_source(arguments: Json, contents: dict[str, str], sweep: Path) -> str | None:
-    """Find an argument that is a path, and yet has no hash."""
+    """Return a path among the arguments that has no hash in `contents`, since it could not be read."""
     for name in FILES:
         source = arguments.get(name)
         if source and name not in contents and _is_path(name, source, sweep):

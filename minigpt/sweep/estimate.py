@@ -65,7 +65,8 @@ def work_of(job: Job, steps_done: int = 0) -> float:
             "chunks": (VALIDATION_TOKENS, length),
         }[options.protocol]
         work += _flops(s, math.ceil((options.max_tokens or targets) / (options.stride or stride)), length)
-    return work * (len(series) + 0.5)  # `window` at the longest length is about half of a series
+    # A series is one scaling at every length. The scaling `window` at the longest adds about half of one.
+    return work * (len(series) + 0.5)
 
 
 def _flops(s: Settings, windows: float, length: int) -> int:
@@ -74,7 +75,7 @@ def _flops(s: Settings, windows: float, length: int) -> int:
 
 def _vocab_size(s: Settings) -> int:
     if s.tokenizer in ("byte", "char") or s.data.startswith("task:"):
-        return 257
+        return 257  # the 256 bytes and the start token, which stands in for the other small vocabularies too
     return s.vocab_size
 
 
@@ -120,7 +121,7 @@ def _seconds_per_flop(s: Settings, device: torch.device) -> float:
 
 
 def preview(plan: Plan, left: list[Job], device_name: str, at_once: int) -> dict[str, Any]:
-    """What --dry-run returns. A time is None if a model is too big to be timed here."""
+    """Return the result of --dry-run, for `at_once` jobs at a time. A model too big to time has None."""
     device = pick_device(device_name)
     runs = []
     seconds: dict[str, float] = {}  # by job

@@ -1,6 +1,7 @@
 """What makes a run the run that it is, and so which folder of the sweep is its own.
 
 The way to make a name is fixed for good, since a run whose name changed would be trained again.
+`contents` holds the hash of each local file that a run reads, as contents.py makes them.
 """
 
 import re
@@ -26,7 +27,7 @@ def identity(settings: Settings, contents: Json, defaults: Defaults) -> Json:
     The others are left out, so that a later release's new setting changes no name.
     """
     idle = set(EXECUTION)
-    if settings.init_from:  # The parent stands for both.
+    if settings.init_from:  # A fine-tune's parent enters its name through `origin`, and fixes both.
         idle |= {"init_from", "tokenizer"}
     if (is_named_corpus(settings.data) or find_task(settings.data)) and not settings.val_data:
         idle.add("split")
@@ -93,7 +94,7 @@ def _has_parent(run: Run, parent: Model | None) -> bool:
 
 
 def _has_text(run: Run, settings: Settings, contents: Json) -> bool:
-    """Say whether the run was trained on these files. Without its receipt, the text has to be read."""
+    """Say whether the run was trained on these files. Unless its job's receipt says so, the text is read."""
     if not contents or read_receipt(run.folder).get("contents") == contents:
         return True
     corpus = run.read_text(settings)

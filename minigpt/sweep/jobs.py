@@ -23,7 +23,7 @@ from minigpt.support.errors import Damaged, Interrupted, UserError, note
 from minigpt.support.files import read_json, write_atomically, write_json
 from minigpt.sweep.contents import local_contents
 
-RECEIPT = "receipt.json"
+RECEIPT = "receipt.json"  # A job writes it last, with the seconds that it took and its local files' hashes.
 
 
 @dataclass(frozen=True)
@@ -32,8 +32,8 @@ class Model:
 
     folder: Path  # runs/NAME or models/NAME, in the sweep's folder
     settings: Settings
-    asked: Settings  # as the file has them, with those that the scheme ignores
-    mark: Json  # what a fine-tune's record says of this parent and of no other
+    asked: Settings  # as the sweep file has them. `settings` may reset those that the scheme ignores.
+    mark: Json  # the run's id or the weights' checksum, by which a fine-tune records this model as its parent
     source: str | None = None  # where an existing model is
 
     @property
@@ -107,7 +107,7 @@ def read_receipt(folder: Path) -> Json:
 def run_job(job: Job, device: str) -> None:
     """Carry out a job in this process, whose output goes to the job's log. A failure ends the process."""
     with job.file("log").open("ab") as log:
-        for stream in (1, 2):
+        for stream in (1, 2):  # stdout and stderr
             os.dup2(log.fileno(), stream)
     try:
         with FileLock(job.file("lock")):  # A killed sweep's process may still be saving this very job.
@@ -118,7 +118,7 @@ def run_job(job: Job, device: str) -> None:
         note(str(stop) or "Stopped.")
         if isinstance(stop, Interrupted) and stop.signal == getattr(signal, "SIGUSR2", None):
             signal.raise_signal(stop.signal)  # Now that the step is saved, submitit may queue the job again.
-        sys.exit(130)
+        sys.exit(130)  # as a shell reports Ctrl-C
     except UserError as error:
         note(f"error: {error}")
         cause = str(error)

@@ -42,7 +42,7 @@ _BUSY = threading.Lock()  # held by a worker while it has a job
 
 
 def slots(device_name: str, jobs: int | None) -> list[str]:
-    """Give a device to each job that runs at once. By default there is a job for each GPU, or else core."""
+    """Give a device to each job that runs at once. By default, each GPU or else each core has one."""
     device = pick_device(device_name)
     if device.type == "cpu":
         devices = ["cpu"] * min(loky.cpu_count(), MOST_CORES)  # which heeds a container's quota
@@ -150,5 +150,5 @@ def _watch_the_sweep(lock: str) -> None:
             _BUSY.acquire()
         os._exit(0)
 
-    tqdm.set_lock(threading.RLock())  # Its own is a semaphore, which an abrupt end would leak.
+    tqdm.set_lock(threading.RLock())  # tqdm's own lock is a semaphore, which an abrupt end leaks.
     threading.Thread(target=watch, daemon=True).start()

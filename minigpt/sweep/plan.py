@@ -1,4 +1,7 @@
-"""From a sweep file to its jobs. Every mistake in the file is found here, before any work."""
+"""From a sweep file to its jobs. Every mistake in the file is found here, before any work.
+
+A cell is one combination of a grid's values. A length such as 4× is a multiple of the training length.
+"""
 
 import math
 from contextlib import suppress
@@ -77,7 +80,7 @@ class Plan:
             options = EvaluateOptions(scalings=(model.settings.rope_scaling,))
             if model.is_pretrained:
                 options = options.replace(data=text)
-                if model.settings.context < LONG_CONTEXT:  # 16× would take hours.
+                if model.settings.context < LONG_CONTEXT:  # The default lengths, up to 16×, would take hours.
                     options = options.replace(lengths=PROBED_LENGTHS)
             self._add_measurement("evaluate", options, model)
 
@@ -171,7 +174,7 @@ class Plan:
         if AUTO in options.scalings and s.resolved(AUTO) != s.layout.rope.scaling:
             meaning[AUTO] = str(s.resolved(AUTO))  # to be measured again if a release changes it
         if arguments.get("data") == s.data and not s.data.startswith("task:") and not model.is_pretrained:
-            meaning["scored"] = "the held-out part"  # so that a score on all of it is not taken for this
+            meaning["scored"] = "the held-out part"  # so that a score on the whole text has another folder
         self._add_job(
             kind, model, model.folder / RESULT_FOLDERS[kind] / digest(meaning)[:8], arguments, model
         )
@@ -236,14 +239,14 @@ def _measuring_arguments(options: MeasureOptions, s: Settings) -> Json:
             f'a scaling or factor needs RoPE, and a run has "{s.pos}". Add where = {{ pos = "rope" }}.'
         )
     plan_request(s, options)  # which refuses what does not fit the model
-    one_x = options.train_length or s.context
+    train_length = options.train_length or s.context
     arguments = options.model_dump(exclude_defaults=True)
     for name, value in arguments.items():
         match name:
             case "lengths":
-                arguments[name] = plan_lengths(value, one_x)
+                arguments[name] = plan_lengths(value, train_length)
             case "distances":
-                arguments[name] = plan_distances(value, one_x)
+                arguments[name] = plan_distances(value, train_length)
             case "scalings":
                 names = (text if text == AUTO else str(s.resolved(text)) for text in value)
                 arguments[name] = list(dict.fromkeys(names))

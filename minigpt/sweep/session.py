@@ -37,14 +37,14 @@ from minigpt.sweep.spec import as_toml, listed, read_sweep
 from minigpt.sweep.state import INDEX, SweepState
 from minigpt.training.resolve import normalised
 
-PATHS = {"data", "val_data", "tokenizer", "init_from"}  # the settings that may hold one
+PATHS = {"data", "val_data", "tokenizer", "init_from"}  # the settings that may hold a path
 SCOPE = ("config", "seeds", "models", "grid", "baseline", "scheme_file")  # the flags that say what to run
 
 
 class Outcome(Displayed):
     """What sweep.json holds, with `folder` and `report`. After a dry run, the runs and their times."""
 
-    opening: Sequence[Element] = ()  # of the report
+    opening: Sequence[Element] = ()  # the first part of the report, which `summary` shows
     csv = ""
 
     def summary(self) -> str:

@@ -18,10 +18,9 @@ from minigpt.sweep.state import SweepState
 
 POLL_SECONDS = 5.0
 PATIENCE = 60  # This many polls in a row may fail, as they do while a controller restarts.
-LATE_POLLS = (
-    12  # A job's files may take this long to show, since NFS remembers for a minute that one is absent.
-)
-REQUEUES = {"train": 100, "evaluate": 3, "probe": 3}
+# A job's files may take this many polls to show, since NFS remembers for a minute that one is absent.
+LATE_POLLS = 12
+REQUEUES = {"train": 100, "evaluate": 3, "probe": 3}  # how often a job may reach its time limit
 NO_CAUSE = "Slurm ended it, as it does on scancel and at the limits of time and memory. See slurm/."
 
 

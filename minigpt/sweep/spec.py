@@ -207,7 +207,7 @@ def read_sweep(tables: Json, options: SweepOptions, source: object) -> Sweep:
 
 
 def as_toml(value: Any) -> Any:
-    """From Python, a list may come as a tuple, a range or an array, and a name as a path."""
+    """Give a value from Python the types that TOML has. Tuples, ranges and arrays become lists."""
     if isinstance(value, dict):
         return {str(key): as_toml(item) for key, item in value.items()}
     if isinstance(value, list | tuple | range):

@@ -14,7 +14,7 @@ from minigpt.sweep.estimate import work_of
 from minigpt.sweep.jobs import Job
 
 INDEX = "sweep.json"
-QUIET_SECONDS = 30
+QUIET_SECONDS = 30  # After so long without a line of progress, the running jobs are named.
 
 
 class SweepState:
@@ -82,7 +82,8 @@ class SweepState:
         begun = sum(self._work[job] * job.share_done() for job in self.running)
         done = sum(self._work.get(job, 0) for job in self.finished) + begun
         left = sum(self._work[job] for job in self.left()) - begun
-        if left and done > min(left, max(self._work.values())) / 5:  # Before that, starting up would count.
+        # Until a fair part is done, the time spent in starting up would distort the pace.
+        if left and done > min(left, max(self._work.values())) / 5:
             line += f". About {duration((self._shown - self._began) * left / done)} left"
         note(line)
 

@@ -15,12 +15,15 @@ from minigpt.training.length_warmup import piece_length
 
 class Batch(NamedTuple):
     inputs: Tensor  # [sequences, tokens]
-    targets: Tensor  # the same shape
-    piece: int  # Attention stays within pieces of this many tokens. After the warm-up, that is all of them.
+    targets: Tensor  # the same shape, with IGNORE where a target is not scored
+    piece: int  # Attention stays within pieces of this many tokens: see length_warmup.py.
 
 
 class Batches:
-    """A run's samples are numbered. Each is a task's example, a copying drill, or a window of text."""
+    """The batches of a run, made of samples that are numbered from its first step on.
+
+    A sample is a task's example, a window of text, or the rows of a copying drill (see data/copying.py).
+    """
 
     def __init__(self, settings: Settings, corpus: Corpus) -> None:
         self.settings = settings
@@ -29,15 +32,16 @@ class Batches:
             self.drill = Drill(corpus.train.tokens, corpus.tokenizer.vocab_size, corpus.tokenizer.start_id)
 
     def at(self, step: int, samples: range) -> Batch:
-        """Return these samples of the step."""
+        """Return the batch that holds these samples, in the form that this step gives them."""
         tokens, is_scored = map(torch.from_numpy, self._sequences(step, samples))
         inputs, targets = tokens[:, :-1], tokens[:, 1:]
-        # Where the next document starts, a model with an end token of its own must learn to say that one.
+        # The start token divides the documents. A model with an end token of its own must predict that one.
         tokenizer = self.corpus.tokenizer
         targets = targets.masked_fill(targets == tokenizer.start_id, tokenizer.end_id)
         piece = piece_length(self.settings, step)
         if self.settings.start_token == "on":
-            inputs[:, ::piece] = tokenizer.start_id  # The targets are a copy, and stay as they are.
+            # This replaces each piece's first input. `masked_fill` copied the targets, so they do not change.
+            inputs[:, ::piece] = tokenizer.start_id
         return Batch(inputs, targets.where(is_scored, IGNORE), piece)
 
     def _sequences(self, step: int, samples: range) -> tuple[np.ndarray, ...]:
@@ -47,14 +51,12 @@ class Batches:
             return corpus.task.examples(s.context, s.seed, samples, held_out=False)
         generators = (np.random.default_rng([s.seed, sample]) for sample in samples)
         if step <= s.copy_drill:
-            drills = [
-                self.drill.rows(random, s.context, step / s.copy_drill, step % 2 == 1)
-                for random in generators
-            ]
+            progress, odd_step = step / s.copy_drill, step % 2 == 1
+            drills = [self.drill.rows(random, s.context, progress, odd_step) for random in generators]
             return tuple(map(np.concatenate, zip(*drills, strict=True)))
 
         tokens = sampler.batch(corpus.train.tokens, s.context, s.seed, samples)
-        share = s.repeats
+        share = s.repeats  # of the windows, in which some spans are written twice
         if s.final_repeats is not None:
             share += (s.final_repeats - s.repeats) * step / s.steps
         if share:

@@ -37,7 +37,7 @@ class Defaults(BaseModel, extra="forbid"):
     settings: Values
     adamw: Values  # with --optimizer adamw
     fine_tune: Values
-    fine_tune_slowdown: float  # It divides the rate of the run that a fine-tune first came from.
+    fine_tune_slowdown: float  # A fine-tune has its parent's --lr over this, unless the parent is one too.
     pretrained: Values  # for a fine-tune of an hf: model
     small_text: SmallText | None
     tasks: dict[str, Values]
@@ -75,6 +75,7 @@ def fitted_to_text(
         return s
 
     bytes_per_step = s.batch_size * s.context / rule.training_tokens_per_byte
+    # A text of this many bytes would change no default, so little more than that is read.
     enough = max(s.steps * bytes_per_step, rule.bytes_for_the_whole_vocabulary)
     size = size_of(DataSettings(**s.part(DataSettings)), most=math.ceil(1.1 * enough))
 

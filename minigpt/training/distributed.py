@@ -57,7 +57,7 @@ def process_group(device_name: str) -> Iterator[ProcessGroup]:
     if "RANK" not in os.environ or os.getenv("WORLD_SIZE", "1") == "1":
         yield ProcessGroup(device)
         return
-    if device.type == "mps":  # It has no collective operations.
+    if device.type == "mps":  # Processes cannot exchange tensors that are on MPS.
         device = torch.device("cpu")
     with ExitStack() as cleanup:
         if not dist.is_initialized():

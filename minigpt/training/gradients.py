@@ -1,4 +1,7 @@
-"""A batch's gradient, which is the same however the batch is divided among micro-batches and processes."""
+"""A batch's gradient, which is the same however the batch is divided among micro-batches and processes.
+
+A micro-batch is the sequences of one forward and backward pass. DDP is torch's `DistributedDataParallel`.
+"""
 
 import importlib
 from typing import Any
@@ -16,7 +19,7 @@ from minigpt.training.hardware import micro_batch_size
 from minigpt.training.induction import count_queries, summed_induction_loss
 from minigpt.training.length_warmup import hidden_in_pieces, in_pieces
 
-MOST_VARIANTS = 4096
+MOST_VARIANTS = 4096  # of compiled code, after which torch stops compiling
 
 
 class SummedLoss(nn.Module):
@@ -24,18 +27,22 @@ class SummedLoss(nn.Module):
 
     def __init__(self, model: Transformer, compiled: bool = False) -> None:
         super().__init__()
-        if compiled:  # The original is the one that is saved, since its weights keep their names.
+        if compiled:
             # A block is compiled anew for each length of piece and each size of micro-batch, and under some
             # schemes for each layer. By default, torch gives up after 8 such variants in a whole process.
             dynamo = importlib.import_module("torch._dynamo").config
             dynamo.recompile_limit = dynamo.accumulated_recompile_limit = MOST_VARIANTS
             blocks: list[Any] = [torch.compile(block, dynamic=False) for block in model.blocks]
+            # Compiled blocks rename their weights, so they go into a copy, and the caller's model is saved.
             model = model.with_modules(blocks=nn.ModuleList(blocks))
         self.model = model
         self.compiled = compiled
 
     def forward(self, inputs: Tensor, targets: Tensor, piece: int, induction: bool) -> Tensor:
-        """Return the language-model loss and the induction loss, each summed over its tokens: [2]."""
+        """Return the language-model loss and the induction loss, each summed over its tokens: [2].
+
+        `piece` is as in `Batch`. The induction loss, which induction.py defines, is 0 unless `induction`.
+        """
         last_block = self.model.blocks[-1]
         # induction.py works on the last block's input, so a hook catches that.
         block_inputs: list[Any] = []
@@ -56,7 +63,7 @@ def compute_gradients(
     """Add the batch's gradient to each weight's `grad`, and return the batch's mean losses.
 
     `summed` is a `SummedLoss`, which DDP wraps if there are several processes. `batch` holds this
-    process's sequences.
+    process's sequences. The induction loss is a mean over the queries that `count_queries` counts.
     """
     inputs, targets, piece = batch
     rows, device = micro_batch_size(s, group.size), group.device

@@ -33,9 +33,11 @@ def micro_batch_size(s: Settings, processes: int) -> int:
 def refuse_if_too_big(s: Settings, vocab_size: int, device: torch.device, processes: int) -> None:
     """Work out the bytes that training needs before anything is built, and refuse if they are not free."""
     parameters = s.trunk_parameters(vocab_size)
-    weights = 4 * 5 * parameters  # in fp32: the weights, their gradients, two moments, and a copy in passing
+    # Five numbers of 4 bytes for each: the weight, its gradient, two running averages, and a passing copy.
+    weights = 4 * 5 * parameters
     weights += 100_000 * s.layers  # Python's own objects, which count in a very deep and narrow model
-    kept_per_token = s.layers * (4 * s.dim + 7 * s.heads * s.head_size + 3 * s.mlp_size)  # for backward
+    # These are the numbers that the forward pass keeps for the backward pass.
+    kept_per_token = s.layers * (4 * s.dim + 7 * s.heads * s.head_size + 3 * s.mlp_size)
     if s.induction_steps:
         kept_per_token += 2 * s.context  # one head's attention weights
     activations = 4 * kept_per_token * s.context * micro_batch_size(s, processes)

@@ -14,7 +14,7 @@ from torch import Tensor
 from minigpt.model.banded import LayerPlan, Operands, attention_weights, query_blocks
 from minigpt.model.layers import operands_of
 
-FLOOR = 1e-6  # for hits that a window hides
+FLOOR = 1e-6  # keeps the logarithm finite where --window hides all of a query's hits from it
 
 
 def hits(inputs: Tensor, targets: Tensor, rows: slice) -> Tensor:

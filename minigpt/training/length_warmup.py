@@ -1,7 +1,8 @@
 """Length warm-up: early in training, each window is cut into short pieces that do not see each other.
 
 A model then learns from its nearest tokens first, whatever its scheme, and each step is cheaper (Press et
-al., arXiv 2012.15832). A step has as many tokens as any other.
+al., arXiv 2012.15832). A window is one training sequence of --context tokens. No piece of it is dropped, so
+a step has as many tokens as any other.
 """
 
 import math
@@ -15,12 +16,16 @@ from minigpt.settings import Settings
 
 
 def piece_length(s: Settings, step: int) -> int:
-    """Return the length of the pieces in this step, counted from 1. It doubles in stages of equal length."""
+    """Return the length of the pieces in this step. Steps count from 1.
+
+    From a --first-length of 8 to a --context of 64, the warm-up has three equal stages: 8, 16 and 32 tokens.
+    """
     stages = math.ceil(math.log2(s.context / s.first_length))
     warmup_steps = round(s.length_warmup * s.steps)
     if step > warmup_steps or stages < 1:
         return s.context
-    return s.first_length * 2 ** ((step - 1) * stages // warmup_steps)
+    stage = (step - 1) * stages // warmup_steps
+    return s.first_length * 2**stage
 
 
 def in_pieces(x: Tensor, length: int, filler: int = 0) -> Tensor:
@@ -34,7 +39,7 @@ def in_pieces(x: Tensor, length: int, filler: int = 0) -> Tensor:
 
 
 def hidden_in_pieces(model: Transformer, ids: Tensor, length: int) -> Tensor:
-    """Return `model.hidden(ids)` in pieces, with no attention from one piece to another.
+    """Run `model.hidden` with no attention from one piece to another: [batch × pieces, length, dim].
 
     The scheme's `embed` sees whole windows, so every row of a learned table is trained from the first step.
     To attention, each piece is a sequence of its own.
@@ -46,7 +51,8 @@ def hidden_in_pieces(model: Transformer, ids: Tensor, length: int) -> Tensor:
     x = model.scheme.embed(model.token_vectors(ids), positions)
     require_shape("embed", x, (*ids.shape, model.settings.dim))
     x = in_pieces(x, length)
-    # The plan is told the window's length, so that a scaling keeps the factor that it will end with.
-    for block, plan in zip(model.blocks, model.plan(positions[:length], tokens), strict=True):
+    # A RoPE scaling may depend on the length. It is told the whole window's, as it is after the warm-up.
+    plans = model.plan(positions[:length], tokens)
+    for block, plan in zip(model.blocks, plans, strict=True):
         x = block(x, plan, None)
     return model.norm(x)

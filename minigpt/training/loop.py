@@ -98,7 +98,7 @@ def require_finite(value: float, step: int, s: Settings) -> None:
 def validation_metrics(
     start: Start, names: tuple[str, ...] = ("loss", "ppl", "bpb", "tokens"), max_tokens: int | None = None
 ) -> dict[str, float]:
-    """Score the model without dropout. A task adds its accuracy, and is too short to need `max_tokens`."""
+    """Score the model without dropout. A task adds its accuracy, and ignores `max_tokens`."""
     model, corpus = start.model, start.corpus
     model.eval()
     if corpus.task:

@@ -1,6 +1,6 @@
 """Muon for the blocks' matrices and AdamW for the rest, with one learning rate between them.
 
-This is no `torch.optim.Optimizer`, since making one imports the compiler, which doubles the start-up time.
+This is no `torch.optim.Optimizer`, since making one imports torch.compile, which doubles the start-up time.
 torch's own Muon always works in bf16, which most CPUs lack.
 """
 
@@ -111,7 +111,7 @@ def orthogonalize(matrices: list[Tensor]) -> list[Tensor]:
 
     G = X Xᵀ is small and square, so the rounds are run on it alone, and for all matrices of a width at once.
     """
-    a, b, c = 3.4445, -4.7750, 2.0315
+    a, b, c = 3.4445, -4.7750, 2.0315  # Jordan et al.'s
     by_width = defaultdict(list)
     for index, x in enumerate(matrices):
         by_width[min(x.shape)].append(index)
@@ -120,10 +120,10 @@ def orthogonalize(matrices: list[Tensor]) -> list[Tensor]:
         gram = torch.stack([_gram(matrices[index]) for index in indices])  # [matrices, width, width]
         bound = torch.linalg.matrix_norm(gram, keepdim=True).clamp(min=1e-20)  # on its largest eigenvalue
         gram /= bound
-        # The result is this product of the rounds' factors, times X. It begins as a number.
+        # The result is `product` @ X. It begins as the number that brings X's singular values to at most 1.
         product = bound.rsqrt()
         for round_index in range(NEWTON_SCHULZ_ROUNDS):
-            factor = torch.baddbmm(gram, gram, gram, beta=b, alpha=c)
+            factor = torch.baddbmm(gram, gram, gram, beta=b, alpha=c)  # bG + cG²
             factor.diagonal(dim1=1, dim2=2).add_(a)
             product = factor @ product if round_index else factor * product
             if round_index < NEWTON_SCHULZ_ROUNDS - 1:

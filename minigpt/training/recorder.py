@@ -61,7 +61,7 @@ class Recorder:
     def log(self, row: Json) -> None:
         """Record one step."""
         self.metrics.write(json.dumps(finite(row)) + "\n")
-        # wandb drops a step that is behind its own, as ours may be in the caller's run.
+        # wandb drops a step that is behind its own, as ours may be if the caller opened the wandb run.
         self._try_wandb(lambda: self.wandb.log(row, step=row["step"] if self.owns_wandb else None))
         speed = row["tokens"] / row["seconds"]
         self.bar.set_postfix_str(f"loss {row['loss']:.3f}, {speed:,.0f} tokens/s", refresh=False)

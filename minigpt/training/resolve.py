@@ -1,4 +1,7 @@
-"""From the settings that a user names to all the settings of a run. This needs no torch."""
+"""From the settings that a user names to all the settings of a run. This needs no torch.
+
+`given` holds the settings that the user named. The parent is the model that a fine-tune starts from.
+"""
 
 from dataclasses import replace
 from pathlib import Path
@@ -24,7 +27,7 @@ TOKENIZER = {"tokenizer", "vocab_size"}
 def normalised(given: Values, keeps_auto: bool = False) -> Values:
     """Give each value its one spelling, and make each path hold from any working folder.
 
-    The scaling `auto` becomes what it means past the training length, unless `keeps_auto` is set.
+    The scaling `auto` becomes the one that it picks past the training length, unless `keeps_auto` is set.
     """
     given = dict(given)
     for name in ("data", "val_data", "tokenizer"):
@@ -121,7 +124,7 @@ def _extension(given: Values, parent: ModelSettings) -> Values:
 
 
 def resumed_settings(given: Values, run: Run) -> Settings:
-    """A resumed run may change only how it is carried out, and where its text is."""
+    """Return a resumed run's settings. Only how it is carried out, and where its text is, may change."""
     if given.get("rope_scaling") == AUTO:  # On resuming, that is the run's own scaling.
         given = given | {"rope_scaling": run.settings.rope_scaling}
     if changes := _changes(run.settings.model_dump(), given, {*SESSION, "data", "val_data"}):

@@ -44,7 +44,8 @@ def train(config: PathLike | None = None, *, resume: bool = False, **settings: A
             if earlier:
                 start = resumed_run(earlier, given, group, locks)
             elif resume and config is None and given.keys() <= SESSION:
-                # A job that is always launched with --resume must be able to start. This one names no run.
+                # A job that is always launched with --resume must be able to start. But this call
+                # gives no settings for a new run, so its path is probably wrong.
                 raise UserError(
                     f"there is no run in {given['out']} to resume. Check the path, or leave out --resume."
                 )

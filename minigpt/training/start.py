@@ -93,6 +93,7 @@ def new_run(given: Values, group: ProcessGroup, locks: ExitStack) -> Start:
     s = s.replace(out=folder)
     precision = settled_precision(s, group.device)
     versions = {name: str(import_module(name).__version__) for name in LIBRARIES}
+    # A sketch lets later measurements recognise a text that was trained on: see data/overlap.py.
     sketches = distinct_sketches([corpus.sketch, *trained_on.sketches])
     facts = {
         "id": uuid.uuid4().hex[:12],
@@ -180,7 +181,8 @@ def _inherit_weights(model: Transformer, parent: LanguageModel) -> None:
     inherited = parent.state_dict()
     for name, weight in model.state_dict().items():
         if model.settings.pos == parent.settings.pos or not name.startswith("scheme."):
-            shared = tuple(map(slice, map(min, weight.shape, inherited[name].shape)))
+            smaller_shape = map(min, weight.shape, inherited[name].shape)
+            shared = tuple(map(slice, smaller_shape))
             weight[shared] = inherited[name][shared]
 
 
@@ -201,7 +203,7 @@ def _refuse_if_taken(folder: Path) -> None:
 
 
 def _refuse_if_impossible(s: Settings, vocab_size: int, group: ProcessGroup) -> None:
-    """These checks need no text, so they come before the minutes that it may take to prepare."""
+    """Refuse a run that cannot work. These checks need no text, which may take minutes to prepare."""
     s.check_positions()
     find_scheme(s.pos)
     if s.batch_size < group.size:
@@ -212,7 +214,7 @@ def _refuse_if_impossible(s: Settings, vocab_size: int, group: ProcessGroup) -> 
 
 
 def _check_text(corpus: Corpus, context: int) -> None:
-    """Refuse a text that fills no window. Show what is scored, which in a book may be the index."""
+    """Refuse a text that fills no window. Show the validation text, which in a book may be the index."""
     if corpus.task:
         if reason := why_too_short(context):
             raise UserError(f"{reason}. Raise --context.")
