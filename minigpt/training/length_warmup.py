@@ -24,6 +24,8 @@ def piece_length(s: Settings, step: int) -> int:
     warmup_steps = round(s.length_warmup * s.steps)
     if step > warmup_steps or stages < 1:
         return s.context
+    if step <= s.copy_drill:  # The drill scores repeats alone, and a cut would hide what they repeat.
+        return s.context
     stage = (step - 1) * stages // warmup_steps
     return s.first_length * 2**stage
 

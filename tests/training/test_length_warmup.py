@@ -23,6 +23,7 @@ def test_pieces_double_in_equal_stages():
     stages = itertools.groupby(piece_length(s, step) for step in range(1, 101))
     counts = [(length, len(list(steps))) for length, steps in stages]
     assert counts == [(8, 12), (16, 12), (32, 12), (64, 12), (128, 12), (256, 40)]
+    assert [piece_length(s.replace(copy_drill=20), step) for step in (20, 21)] == [256, 16]
 
 
 @given(st.integers(2, 600), st.integers(2, 600), st.floats(0, 1), st.integers(1, 50))
