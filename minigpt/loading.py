@@ -1,4 +1,8 @@
-"""MODEL, as every command takes it: a run folder, or hf: and a hub id or a folder."""
+"""Load or export the model that a command's MODEL argument names.
+
+That is the folder of a training run, or a Hugging Face model as hf:ID or hf:FOLDER. A `scaling`, such as
+yarn, extends RoPE to longer texts by its `factor`. docs/positions.md lists them.
+"""
 
 import copy
 import os
@@ -34,7 +38,9 @@ def load(
         loaded, tokenizer = load_model(run), run.tokenizer()
     else:
         loaded, tokenizer = hf.load(source.removeprefix("hf:"))
-    if tokenizer.origin:  # for a fine-tune that starts from it. A resumed run goes on as it began
+    # Only a pretrained tokenizer has an origin. A fine-tune that starts from here learns its end token.
+    # A resumed run reads this flag from its own record instead, and so goes on as it began.
+    if tokenizer.origin:
         tokenizer.origin = replace(tokenizer.origin, learns_end=True)
     loaded.source = source
     if loaded.settings.start_token == "on":
@@ -60,7 +66,8 @@ def opened(model: Model, device: str) -> tuple[LanguageModel, Tokenizer]:
         place = pick_device(device)
     if model.training or place != model.device:
         model = copy.deepcopy(model).eval().to(place)
-    return model.scaled(None), tokenizer or _tokenizer_of(model.source)
+    twin = model.scaled(None)  # a shallow copy, under the same scaling
+    return twin, tokenizer or _tokenizer_of(model.source)
 
 
 def _tokenizer_of(source: str) -> Tokenizer:
@@ -75,7 +82,7 @@ def is_path(model: object) -> TypeGuard[PathLike]:
 
 
 def require_ours(model: LanguageModel, action: str) -> Transformer:
-    """Return the model if it has our own layers, and otherwise refuse the action."""
+    """Return the model if it is our own `Transformer`. For one that transformers runs, refuse the action."""
     if not isinstance(model, Transformer):
         raise UserError(
             f"cannot {action}: {LACKS_OUR_LAYERS}. Choose a Llama, Mistral, Qwen2, Qwen3 or SmolLM3 model."

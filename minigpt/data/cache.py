@@ -1,4 +1,7 @@
-"""The cache: names made from content, work that is done only once, and tokens that are mapped from disk."""
+"""The cache: names made from content, work that is done only once, and tokens that are mapped from disk.
+
+A store is the tokens of some documents. Its fingerprint is a hash of its files, and also names its folder.
+"""
 
 import hashlib
 import json
@@ -19,7 +22,7 @@ from minigpt.support.files import cache_folder, read_json, write_atomically, wri
 CACHE_VERSION = 4
 
 Result = TypeVar("Result")
-Facts = dict[str, Any]
+Facts = dict[str, Any]  # what a build records as JSON, such as the fingerprints of its stores
 
 
 def digest(*values: object) -> str:
@@ -68,6 +71,7 @@ def build_once(
     `recipe()` lists all that the result depends on. `build(folder, work)` stores the result, and returns the
     facts by which `load(folder, facts)` finds it again. `load` raises a UserError if it is damaged. Of two
     runs that start together, one builds and the other waits. Both show the warnings of the build.
+    `folder` stays in the cache, and `work` is a scratch folder that is removed afterwards.
     """
     key = digest(CACHE_VERSION, recipe())
     folder = cache_folder() / "recipes" / key
@@ -94,7 +98,10 @@ def build_once(
 
 
 def write_documents(pieces: Iterable[tuple[bytes, bool]], file: IO[bytes]) -> np.ndarray:
-    """Write each (bytes, whether they start a document). Return where each document starts, and the end."""
+    """Write the pieces end to end, and return the byte at which each document starts, and then the size.
+
+    A piece is some bytes, and whether they start a document.
+    """
     offsets = array("q")
     size = 0
     for content, starts_document in pieces:
@@ -130,7 +137,7 @@ class TokenStore:
 
 
 def write_store(pieces: Iterable[tuple[bytes, bool]], dtype: np.dtype, work: Path) -> str:
-    """Put each (packed ids, whether they start a document) in the cache, and return the fingerprint."""
+    """Put a store in the cache, and return its fingerprint. The pieces' bytes are token ids of `dtype`."""
     tokens = work / f"tokens.{dtype.name}"
     with tokens.open("wb") as file:
         offsets = write_documents(pieces, file) // dtype.itemsize

@@ -1,5 +1,6 @@
 """Find the text in a record, whichever format the record came from.
 
+A record is one row of a table, as a dict from the names of the columns to their values.
 A column is chosen only by its name, or where no other column could hold text. Otherwise the user is asked.
 In this module `wanted` is the value of --text-column, and `where` is a record's place, for messages.
 """
@@ -20,14 +21,17 @@ def matching_columns(names: list[str], wanted: str | None) -> list[str]:
     """Find the columns that are called `wanted`, or else by a usual name for text, in any letter case."""
     if wanted in names:
         return [name for name in names if name == wanted]
-    matches = [name for name in names if _plain(name) == _plain(wanted or "text")]
+    matches = [name for name in names if _bare_name(name) == _bare_name(wanted or "text")]
     if matches or wanted:
         return matches
-    return [name for name in names if _plain(name) in USUAL_NAMES]
+    return [name for name in names if _bare_name(name) in USUAL_NAMES]
 
 
 def matching_paths(names: list[str], wanted: str | None) -> tuple[list[str], list[str]]:
-    """Find the matching columns and the keys below them, since `wanted` may be such as `messages.content`."""
+    """Return the matching columns, and the keys that lead from such a column down to the text.
+
+    For `messages.content` these are ["messages"] and ["content"], unless a column has that whole name.
+    """
     matches = matching_columns(names, wanted)
     if matches or not wanted or wanted.startswith("."):
         return matches, []
@@ -48,7 +52,7 @@ def only_column(matches: list[str], record: Record, wanted: str | None, where: s
 
 def record_texts(records: Rows, wanted: str | None) -> Rows:
     """Take the text from each record. All of them must keep it under the same key."""
-    names: list[str] = []  # the column is chosen again only when these change
+    names: list[str] = []  # the last record's keys. The column is chosen again only when they change
     column = ""
     for where, record in records:
         if not isinstance(record, dict):
@@ -56,13 +60,13 @@ def record_texts(records: Rows, wanted: str | None) -> Rows:
         elif record:
             if list(record) != names:
                 names = list(record)
-                matches, keys = matching_paths(names, wanted)  # the keys lead from the column to the text
+                matches, keys = matching_paths(names, wanted)
                 is_guess = not matches and not wanted
                 if is_guess:
                     matches = [name for name in names if isinstance(record[name], str)]
                 previous = column
                 column = only_column(matches, record, wanted, where)
-                if previous and _plain(previous) != _plain(column):
+                if previous and _bare_name(previous) != _bare_name(column):
                     raise UserError(
                         f"{where}: the text seems to be in {column!r} here, but in {previous!r} before. "
                         "Give every record the same key, and name it with --text-column."
@@ -76,7 +80,7 @@ def record_texts(records: Rows, wanted: str | None) -> Rows:
 
 
 def _nested_text(value: Any, keys: list[str], record: Record, wanted: str | None, where: str) -> str:
-    """Join the strings that the keys lead to, such as the turns of a chat. They must have been asked for."""
+    """Join the strings that the keys lead to, such as the turns of a chat. This needs --text-column."""
     parts = list(_follow(value, keys))
     is_absent = value and not parts and wanted not in _paths(record)
     is_text = all(isinstance(part, str) for part in parts)
@@ -86,7 +90,7 @@ def _nested_text(value: Any, keys: list[str], record: Record, wanted: str | None
 
 
 def as_text(where: str, value: Any) -> str:
-    """Check that a row's value is text, and give it line feeds for line endings. A null is no text."""
+    """Check that a row's value is text, and give it line feeds for line endings. A null counts as empty."""
     if value is None:
         return ""
     if not isinstance(value, str):
@@ -130,7 +134,7 @@ def _follow(value: Any, keys: list[str]) -> Iterator[Any]:
 
 
 def _paths(value: Any, above: str = "", depth: int = 8) -> list[str]:
-    """List the first columns as --text-column spells them, nested ones included."""
+    """List the columns as --text-column spells them, nested ones included. A large record gives only some."""
     children: Iterable[tuple[str, Any]] = []
     if depth and isinstance(value, dict):
         children = islice(value.items(), 30)
@@ -142,5 +146,5 @@ def _paths(value: Any, above: str = "", depth: int = 8) -> list[str]:
     return list(dict.fromkeys(paths)) or [above]
 
 
-def _plain(name: str) -> str:
+def _bare_name(name: str) -> str:
     return name.strip().strip('"').casefold()

@@ -1,4 +1,9 @@
-"""From settings to tokens: read the source, split it, build the tokenizer, encode, and cache the result."""
+"""From settings to tokens: read the source, split it, build the tokenizer, encode, and cache the result.
+
+A store (cache.py) holds tokens, and its fingerprint is a hash of them. A sketch (overlap.py) holds hashes of
+short spans of a text, by which copies of that text are known later. A fine-tune's parent is the model that
+it starts from.
+"""
 
 import math
 from collections.abc import Sequence
@@ -21,7 +26,7 @@ from minigpt.support.files import write_atomically
 # A run keeps a sketch of its training text: one span in 8, or fewer, so that they take 2 MB at most.
 SKETCHED_EVERY = 8
 SKETCHED_SPANS = 1 << 18
-HELD_OUT_PART = "the held-out part of "
+HELD_OUT_PART = "the held-out part of "  # goes before the name of a text that was partly trained on
 
 
 @dataclass(frozen=True)
@@ -31,25 +36,25 @@ class Corpus:
     tokenizer: Tokenizer
     train: TokenStore
     val: TokenStore
-    task: Task | None = None  # if so, the stores hold only a sample, whose hashes stand for the task
+    task: Task | None = None  # with a made-up task, the stores hold only a few examples, to identify it
     sketch: Sketch | None = None  # of the training text
 
 
 @dataclass(frozen=True)
 class TrainedOn:
-    """A model must not be scored on the text that these sketches stand for, since it was trained on it."""
+    """This stands for the text that a model was trained on, and so must not be scored on."""
 
     sketches: Sequence[Sketch] = ()
     validation: str | None = None  # the fingerprint of the tokens that it was validated on
 
     def key(self) -> list[str | None]:
-        """List what the tokens to be scored depend on."""
+        """Return this object's part of a cache key, since it decides which text is left out."""
         if not self.sketches:
             return []
         return [self.validation, *(sketch.fingerprint for sketch in self.sketches)]
 
 
-NOTHING = TrainedOn()
+NOTHING = TrainedOn()  # for a model with no known training text
 
 
 def prepare(
@@ -58,7 +63,11 @@ def prepare(
     trained_on: TrainedOn = NOTHING,
     select: Selector = select,
 ) -> Corpus:
-    """Make the tokens to train and validate on. A fine-tune brings its parent's tokenizer and text."""
+    """Make the tokens to train and validate on.
+
+    A fine-tune passes its parent's `tokenizer`, and what the parent was `trained_on`, which is then left out
+    of the validation text. `select` finds the source that a name stands for.
+    """
     if task := find_task(settings.data):
         return _task_corpus(task, settings, tokenizer)
     by_content = settings.split == "content"
@@ -69,7 +78,7 @@ def prepare(
         data = data.without(val_data)
     if tokenizer is None and settings.tokenizer not in BUILT_IN_TOKENIZERS:
         tokenizer = vocabularies.existing_tokenizer(settings.tokenizer)
-    vocabulary = settings.tokenizer
+    vocabulary = settings.tokenizer  # what stands for the tokenizer in the cache key
     if tokenizer:
         vocabulary = tokenizer.fingerprint
     elif vocabulary == "bpe":
@@ -113,7 +122,7 @@ def prepare(
 
 
 def _split(data: Source, val_data: Source | None, settings: DataSettings) -> Split:
-    """Give the training and the validation text that the settings ask for, unless either is empty."""
+    """Give the training and the validation text that the settings ask for, and refuse an empty one."""
     if val_data is None:
         train, val = data.train_and_validation()
     else:
@@ -136,7 +145,7 @@ def _split(data: Source, val_data: Source | None, settings: DataSettings) -> Spl
 def prepare_scored(
     source: str, settings: SourceSettings, tokenizer: Tokenizer, trained_on: TrainedOn = NOTHING
 ) -> tuple[str, TokenStore]:
-    """Make the tokens of all of a source that was not trained on, and say what to call them.
+    """Return a name for the part of a source that was not trained on, and the tokens of that part.
 
     `NAME:train` asks for training text, so nothing is left out of that.
     """
@@ -218,14 +227,14 @@ def text_bytes(settings: DataSettings, most: int) -> int:
 
 
 def task_tokenizer(task: Task, given: Tokenizer | None = None) -> Tokenizer:
-    """A model that is given a task must have been made for that task's words."""
+    """Make a tokenizer of the task's words, or check that the `given` one has them under the same ids."""
     if given and [given.decode([i]) for i in range(len(task.words))] != list(task.words):
         raise UserError(f"task:{task.name} has its own words. Train a new model with --data task:{task.name}")
     return given or vocabularies.word_tokenizer([*task.words, START_TOKEN])
 
 
 def _task_corpus(task: Task, settings: DataSettings, given: Tokenizer | None) -> Corpus:
-    """Draw a few examples from each side of a task's split, which a run records the hashes of."""
+    """Draw a few training and held-out examples of a task, so that a run has hashes to record."""
     if settings.val_data or settings.tuning:
         raise UserError("a task holds out its own examples. Leave out --val-data and --tuning.")
     train, _ = task.examples(task.defaults["context"], 0, range(32), held_out=False)

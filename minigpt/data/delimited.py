@@ -2,6 +2,7 @@
 
 The `csv` module parses them. This module finds the header and the dialect, and refuses a file that would
 parse as other text than was meant, because a stray delimiter cuts a cell or a stray quote joins rows.
+As in columns.py, `wanted` is the value of --text-column, and `where` is a row's place, for messages.
 """
 
 import csv
@@ -18,12 +19,12 @@ from minigpt.support.errors import UserError, warn
 DELIMITERS = ",;\t|"
 NO_DELIMITER = "\0"  # a table of one column has none, so its commas are text
 HEADER_WITHIN_LINES = 30
-LONGEST_CELL = 100_000_000
+LONGEST_CELL = 100_000_000  # characters
 # After so many rows whose line breaks are plainly text, the file's quotes are taken to be meant.
 TRUSTED_AFTER = 10
 # A program that quotes its cells doubles each quotation mark inside them. One that does not leaves it alone.
-DOUBLED_QUOTE = re.compile(r'(^|\t)"[^\t"]*""')
-LONE_QUOTE = re.compile(r'"(?<=[^\t"]")(?<!\t ")[^\t"\n]')
+DOUBLED_QUOTE = re.compile(r'(^|\t)"[^\t"]*""')  # as in: "she said ""no"""
+LONE_QUOTE = re.compile(r'"(?<=[^\t"]")(?<!\t ")[^\t"\n]')  # as in: she said "no"
 # A cell is a number, or else a label such as a class, a name, a date or a path, or else anything.
 KINDS_OF_CELL = (r"-?\d[\d.]*", r"\w[\w ./:@-]*", r"(?s).*")
 
@@ -35,9 +36,9 @@ class Table:
     path: Path
     encoding: str | None
     header: list[str]
-    header_line: int
+    header_line: int  # counted from 1
     delimiter: str
-    quotes_header: bool  # as a program does that quotes all text
+    quotes_header: bool  # whether the header is in quotes, as it is from a program that quotes all text
     quotes: bool = True  # if not, a quotation mark is a character like any other
 
     @property
@@ -89,10 +90,13 @@ def read_delimited(path: Path, wanted: str | None, encoding: str | None) -> Rows
 
 
 def _find_header(path: Path, wanted: str | None, encoding: str | None) -> Table | None:
-    """The header is a line that names the text column and has only titles above it, or else the first."""
+    """Try each of the first lines as the header, with each delimiter. A blank file gives None.
+
+    The header is a line that names the text column and has only titles above it, or else the first line.
+    """
     tables = []
     for number, line in enumerate(islice(read_lines(path, encoding), HEADER_WITHIN_LINES), 1):
-        if line.strip(DELIMITERS + '" \n') not in ("", "sep="):  # which Excel may write first
+        if line.strip(DELIMITERS + '" \n') not in ("", "sep="):  # Excel may write `sep=;` first
             is_quoted = line.startswith('"') and line.endswith('"\n')
             for delimiter in DELIMITERS:
                 [cells] = csv.reader([line.removesuffix("\n")], delimiter=delimiter)
@@ -112,7 +116,7 @@ def _find_header(path: Path, wanted: str | None, encoding: str | None) -> Table 
 
 
 def _is_title(cells: list[str], header: list[str]) -> bool:
-    """A title cannot be the header itself: it is far too narrow, has a number for a name, or is a phrase."""
+    """Say whether a line above the header is a mere title: it is far narrower, has a number, or is prose."""
 
     def is_spaced(row: list[str]) -> bool:
         return all(cell.startswith(" ") for cell in row[1 : _width(row)])
@@ -126,7 +130,7 @@ def _is_title(cells: list[str], header: list[str]) -> bool:
 
 
 def _tsv_is_quoted(table: Table) -> bool:
-    """Spreadsheets quote the cells of a TSV file, and most programs do not. The file's own marks tell."""
+    """Say whether a TSV file quotes its cells, as spreadsheets do and most programs do not."""
     doubled = lone = 0
     each_line_is_a_row = True
     for line in table.lines():
@@ -147,12 +151,12 @@ def _tsv_is_quoted(table: Table) -> bool:
 
 
 def _separate_rows(table: Table) -> Rows:
-    """Give the rows, unless a stray quotation mark may have joined several. They would be valid CSV."""
-    long_rows = 0
+    """Pass on the rows, but refuse several that a stray quote has joined, which `csv` would accept."""
+    multiline_rows = 0
     may_be_stray = not table.quotes_header and len(table.header) > 1
     for where, row in table.rows():
-        if may_be_stray and long_rows < TRUSTED_AFTER and "\n" in "".join(row):
-            long_rows += 1
+        if may_be_stray and multiline_rows < TRUSTED_AFTER and "\n" in "".join(row):
+            multiline_rows += 1
             if _looks_like_several(row, table):
                 raise UserError(
                     f"{where}: a quotation mark opens a cell that takes in the next lines, which look "
@@ -164,14 +168,14 @@ def _separate_rows(table: Table) -> Rows:
 
 def _looks_like_several(row: list[str], table: Table) -> bool:
     """A row looks like several if most of the lines that it takes up would pass for rows themselves."""
-    if any('"' in cell and "\n" in cell for cell in row):  # the file doubled that mark, so it quotes
+    if any('"' in cell and "\n" in cell for cell in row):  # it was doubled, so the quotes are meant
         return False
     delimiter = re.escape(table.delimiter)
     if table.is_spaced:
         delimiter += " *"
     elif table.delimiter != "\t":
-        delimiter += "(?![ '’”—]|--)"  # what follows a comma in prose
-    other = 0  # a column that the long cell does not fill
+        delimiter += "(?![ '’”—]|--)"  # a comma before any of these is prose
+    other = 0  # a column without the line breaks. Real rows would all have one kind of cell there
     if "\n" in row[0]:
         other = 1 - len(row)  # the second, counted from the end since the first may hold delimiters
 
@@ -189,7 +193,7 @@ def _kind(cell: str) -> str:
 
 
 def _whole_cells(rows: Rows, table: Table, column: int) -> Rows:
-    """Give one column, unless a delimiter or a line break outside quotes may have cut a cell in two."""
+    """Give one column, but refuse a cell that a delimiter or a line break outside quotes may have cut."""
 
     def refusal(where: str, problem: str) -> UserError:
         return UserError(
@@ -198,7 +202,7 @@ def _whole_cells(rows: Rows, table: Table, column: int) -> Rows:
         )
 
     width = len(table.header)
-    first_place: dict[int, str] = {}  # for each number of cells that a row has had
+    first_place: dict[int, str] = {}  # for each number of cells, the place of the first row with that many
     runs_on = ""  # the place of the first row in which the cell after the text starts with a space
     for where, row in rows:
         # Empty cells at the end are often left out. A row that stops at its text may be half of one.
@@ -211,7 +215,7 @@ def _whole_cells(rows: Rows, table: Table, column: int) -> Rows:
         if most > width and len(first_place) > 1:
             raise refusal(first_place[most], f"{most} cell(s) where the header has {width}")
 
-        # Where the cells of a row cannot be counted on, the space in `Hello, world` is the only sign.
+        # If rows vary in width, a count shows no cut. The space in `Hello, world` is then the only sign.
         if not runs_on and column + 1 < len(row) and row[column + 1].startswith(" "):
             runs_on = where
         if runs_on and first_place.keys() != {_width(table.header)}:

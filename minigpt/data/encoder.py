@@ -1,4 +1,8 @@
-"""Tokenise a whole corpus quickly, and in constant memory."""
+"""Tokenise a whole corpus quickly, and in constant memory.
+
+Text arrives in pieces (texts.py), and a long document is many of them. Ids are packed when they are bytes
+of the tokenizer's `dtype`, as a store (cache.py) holds them.
+"""
 
 import json
 import re
@@ -13,7 +17,7 @@ from minigpt.data.tokenizer import Tokenizer, list_characters
 from minigpt.support.errors import errors_in, warn
 
 BATCH_CHARACTERS = 1 << 18
-MEMO_BYTES = 64_000_000
+MEMO_BYTES = 64_000_000  # the memo of words that are already tokenised is emptied at this size
 MEMO_BYTES_PER_WORD = 150  # what Python spends on one entry, beside its content
 
 # A word and the white space before it, with white space as the regex of ByteLevel defines it.
@@ -70,7 +74,7 @@ class Encoder:
             warn(f"leaving out {dropped.total():,} characters that the tokenizer lacks: {characters}.")
 
     def _by_words(self, batch: list[Piece]) -> Iterator[bytes]:
-        """Most words have occurred before, and looking one up is many times faster than tokenising it."""
+        """Encode through the memo. Most words recur, and a look-up is many times faster than tokenising."""
         if self.memo_size > MEMO_BYTES:
             self.memo.clear()
             self.memo_size = 0
@@ -83,7 +87,11 @@ class Encoder:
             yield b"".join(map(self.memo.__getitem__, words))
 
     def _by_pieces(self, batch: list[Piece]) -> Iterator[bytes]:
-        """SentencePiece marks the start of a text, so a piece from further in gets a lead-in to take that."""
+        """Encode each piece whole.
+
+        SentencePiece puts a space at the start of any text, which is wrong in the middle of a document. So
+        such a piece is encoded after a short lead-in, whose tokens are then taken off.
+        """
         encoded = self.tokenizer.encode_batch([_lead_in(piece) + piece.text for piece in batch])
         for piece, ids in zip(batch, encoded, strict=True):
             if not piece.starts_document:
@@ -99,7 +107,7 @@ class Encoder:
 
 
 def _keeps_words_apart(tokenizer: Tokenizer) -> bool:
-    """The memo needs a word to have the same tokens wherever it stands, as in bpe, byte, char and GPT-2."""
+    """Say whether a word has the same tokens wherever it stands, as in bpe, byte, char and GPT-2."""
     spec = json.loads(tokenizer.to_json())
     if spec["normalizer"] or not all(token["special"] for token in spec["added_tokens"]):
         return False

@@ -21,9 +21,9 @@ CODE_SUFFIXES = (  # noqa: SIM905 (a list would take a line for each)
     ".ts .tsx .rb .php .pl .lua .r .jl .m .f90 .hs .ml .ex .erl .clj .lisp .el .scm .lean .v .sh .ps1 .sql"
 ).split()
 METADATA = ("readme", "license", "licence", "dataset_info", "dataset_infos", "dataset_dict")
-CACHED = ("tokens", "recipes", "downloads", "work", "kernels")  # the folders of the cache
-NEARLY_ALL = 10  # times as much as the rest
-SPLIT_WORDS = {  # those that `datasets` knows
+CACHE_FOLDERS = ("tokens", "recipes", "downloads", "work", "kernels")
+NEARLY_ALL = 10  # some files are nearly all of a folder if they are over this many times the rest
+SPLIT_WORDS = {  # the words for a split that the `datasets` library knows, and the split of each
     **dict.fromkeys(("train", "training"), "train"),
     **dict.fromkeys(("validation", "valid", "val", "dev"), "validation"),
     **dict.fromkeys(("test", "testing", "eval", "evaluation"), "test"),
@@ -48,12 +48,12 @@ def visible_files(folder: Path) -> list[Path]:
 
 
 def is_metadata(path: Path) -> bool:
-    """Data sets keep such files beside their data."""
+    """Say whether this is a file that data sets keep beside their data, such as a README."""
     return path.stem.lower() in METADATA or path.name == "state.json"
 
 
 def inode(path: Path) -> object:
-    """The result is the same under each of a file's names."""
+    """Identify a file or a folder by a value that is the same under each of its names and links."""
     status = path.stat()
     if status.st_ino:
         return status.st_dev, status.st_ino
@@ -70,6 +70,7 @@ def content_key(files: list[Path]) -> str:
 
 
 def name_some(paths: list[Path]) -> str:
+    """Name the first few paths for a message."""
     names = ", ".join(map(str, paths[:3]))
     if len(paths) > 3:
         return f"{names} and {len(paths) - 3} more"
@@ -129,9 +130,12 @@ def _glob(pattern: Path) -> Iterator[Path]:
 
 
 def _folders_under(top: Path) -> Iterator[str]:
-    """Links wait until the real folders are done, so that a folder goes by its own name if it can."""
+    """Give `top` and each visible folder under it, once.
+
+    Links wait until the real folders are done, so that a folder goes by its own name if it can.
+    """
     seen = set(map(inode, top.resolve().parents))
-    waiting = [top]
+    waiting = [top]  # links are added to it while it is being walked
     for start in filter(Path.is_dir, waiting):
         for folder, inside, _ in os.walk(start, onerror=_refuse_folder):
             if inode(Path(folder)) in seen:
@@ -159,8 +163,8 @@ def _each_once(files: list[Path]) -> list[Path]:
 
 
 def _not_ours(files: list[Path]) -> list[Path]:
-    """What minigpt writes is never data."""
-    ours = {cache_folder().absolute() / name for name in CACHED}
+    """Leave out what minigpt itself wrote: its cache, and the files of runs, reports and the like."""
+    ours = {cache_folder().absolute() / name for name in CACHE_FOLDERS}
     for folder in {folder for path in files for folder in path.absolute().parents}:
         ours.update(folder / name for kind in MARKS for name in own_names(folder, kind))
     return [path for path in files if ours.isdisjoint([path.absolute(), *path.absolute().parents])]
@@ -168,7 +172,8 @@ def _not_ours(files: list[Path]) -> list[Path]:
 
 def files_by_split(files: list[Path]) -> dict[str, list[Path]]:
     """Group files by the splits that their names show, as in train.txt, wiki.valid.raw or test/0.parquet."""
-    names = set(files)  # `zstd -d` and `gunzip -k` leave the packed file beside the plain one
+    # `zstd -d` and `gunzip -k` leave the packed file beside the plain one. Only the plain one is kept.
+    names = set(files)
     files = [p for p in files if p.suffix.lower() not in DECOMPRESSORS or p.with_suffix("") not in names]
     if len(files) == 1:
         return {"train": files}
@@ -193,7 +198,7 @@ def _splits_in_names(places: list[Path]) -> dict[Path, str]:
     """
     data = [place for place in places if format_suffix(place) not in CODE_SUFFIXES]
     splits: dict[Path, str] = {}
-    other_words = {}
+    other_words = {}  # the words of each path, without those for a split
     for place in data:
         words = _words(str(place))
         other_words[place] = tuple(word for word in words if word not in SPLIT_WORDS)
@@ -203,12 +208,12 @@ def _splits_in_names(places: list[Path]) -> dict[Path, str]:
     has_train = "train" in splits.values()
     if has_train and len(splits) >= len(data) / 2:
         return splits
-    training = {other_words[place] for place in data if splits.get(place, "train") == "train"}
+    training_names = {other_words[place] for place in data if splits.get(place, "train") == "train"}
 
     def is_meant(place: Path) -> bool:
         """Either the word is the whole name, as in test.txt, or there is a twin: a_test.txt beside a.txt."""
         name = " ".join(_words(place.parts[0].partition(".")[0]))
-        has_twin = other_words[place] in training and (has_train or len(other_words[place]) > 1)
+        has_twin = other_words[place] in training_names and (has_train or len(other_words[place]) > 1)
         return has_twin or name in ("test", "val", "valid", "validation")
 
     return {place: split for place, split in splits.items() if is_meant(place)}

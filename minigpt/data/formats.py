@@ -1,6 +1,7 @@
 """Read the documents in one file, by the format that its name gives.
 
 A reader of tables takes (path, --text-column, --encoding), and gives the place and the text of each row.
+As in columns.py, `wanted` is the value of --text-column, and a place is a file and a line, for messages.
 """
 
 import json
@@ -18,12 +19,13 @@ from minigpt.support.errors import UserError
 
 PARQUET = (".parquet", ".pq")
 ROWS_AT_ONCE = 64  # few, since a row may be a whole book
-# A raw tab inside a string is unambiguous. No number is used, and Python refuses very long integers.
+# A raw tab inside a string is accepted, since it is unambiguous. Integers are cut short, since Python
+# refuses very long ones and their values are never used.
 DECODER = json.JSONDecoder(strict=False, parse_int=lambda digits: int(digits[:100]))
 
 
 def read_file(path: Path, wanted: str | None, encoding: str | None) -> Iterator[Piece]:
-    """A table holds one document a row, and any other file is one document. Blank ones are left out."""
+    """Give a file's documents: each row of a table, or else the whole file. Blank ones are left out."""
     if read_table := TABLE_READERS.get(format_suffix(path)):
         texts = starmap(as_text, read_table(path, wanted, encoding))
         yield from map(Piece, filter(str.strip, texts))
@@ -76,7 +78,7 @@ def _parse_json(text: str, path: Path, first_line: int) -> Any:
 
 
 def _refuse_other_layouts(path: Path, encoding: str | None) -> None:
-    """Say what a file of JSON is, if it could not be read because it is no series of records."""
+    """Say what a file of JSON is, if it could not be read because it is not a series of records."""
     lines = read_lines(path, encoding)
     number, text = next(_not_blank(lines), (1, ""))
     if not text.lstrip().startswith("{"):
@@ -90,10 +92,10 @@ def _refuse_other_layouts(path: Path, encoding: str | None) -> None:
         return
     nested = [key for key, value in first.items() if value and isinstance(value, list | dict)]
     if nested and end == len(text.strip()) and not any(_not_blank(lines)):
-        rows = max(nested, key=lambda key: (isinstance(first[key], list), len(first[key])))
+        rows_key = max(nested, key=lambda key: (isinstance(first[key], list), len(first[key])))
         raise UserError(
             f"{path}, line {number}: the file is a single JSON object, a wrapper with its rows inside "
-            f"{rows[:60]!r}. Save the rows alone, as a JSON list or as JSON Lines. If it is meant as one "
+            f"{rows_key[:60]!r}. Save the rows alone, as a JSON list or as JSON Lines. If it is meant as one "
             f"document on one line, its columns are {list_columns(first)}. Name one with --text-column."
         )
     if is_indented:
@@ -109,7 +111,8 @@ def _read_columnar(path: Path, wanted: str | None, encoding: str | None) -> Rows
 
     with reading(path, ArrowException), path.open("rb") as file:
         if format_suffix(path) in PARQUET:
-            table = parquet.ParquetFile(file, buffer_size=1 << 20, pre_buffer=False)  # no row group at once
+            # These options read a little at a time, so that no row group is held whole.
+            table = parquet.ParquetFile(file, buffer_size=1 << 20, pre_buffer=False)
             names, wanted = _text_columns(table.schema_arrow, wanted, path)
             batches = table.iter_batches(ROWS_AT_ONCE, columns=names, use_threads=False)
         else:
@@ -124,7 +127,7 @@ def _read_columnar(path: Path, wanted: str | None, encoding: str | None) -> Rows
 
 
 def _text_columns(schema: Any, wanted: str | None, path: Path) -> tuple[list[str], str | None]:
-    """Choose the columns to read. The second result is `wanted`, or the name that the types settle on."""
+    """Return the columns to read, and `wanted`. If that was None, a lone column of strings may become it."""
 
     def of_type(pattern: str) -> list[str]:
         return [field.name for field in schema if re.match(pattern, str(field.type))]

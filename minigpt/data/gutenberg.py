@@ -5,19 +5,20 @@ from collections.abc import Iterator
 
 from minigpt.data.texts import ScratchFile, Texts
 
+# A mark is a line such as *** START OF THE PROJECT GUTENBERG EBOOK EMMA ***
 MARK = re.compile(rb"\*\*\* ?(START|END) OF [^*]{0,40}PROJECT GUTENBERG[^*]{0,400}\*\*\*")
-LONGEST_MARK = 512
-BLOCK = 1 << 20
+LONGEST_MARK = 512  # blocks overlap by this many bytes, so that no mark is cut in two
+BLOCK = 1 << 20  # bytes that are searched at once
 EDGE = 4096  # bytes at each end of a book, in which blank lines are looked for
 
 
 def bare_books(texts: Texts) -> Texts:
-    """Replace each document that has such marks by the books between them."""
+    """Replace each document that has START or END marks by the books between them."""
     return texts.with_ranges(book for start, end in texts.ranges() for book in _books(texts.file, start, end))
 
 
 def _books(file: ScratchFile, start: int, end: int) -> Iterator[tuple[int, int]]:
-    """Find the books in one document. A book whose START or END was cut off reaches to that end of it."""
+    """Give the byte range of each book in a document. Where a mark is missing, the document's edge serves."""
     previous = None  # the last mark, START or END
     for position in range(start, end, BLOCK):
         for mark in MARK.finditer(file.read(position, min(end, position + BLOCK + LONGEST_MARK))):

@@ -18,15 +18,15 @@ from minigpt.data.texts import Piece, Texts, batches, limited
 from minigpt.support.errors import Damaged, UserError, note, warn
 from minigpt.support.files import cache_folder, read_json, write_atomically, write_json
 
-DEFAULT_MEGABYTES = 1000.0
-PART_CHARACTERS = 2_000_000
+DEFAULT_MEGABYTES = 1000.0  # read of each split, without --max-data-mb
+PART_CHARACTERS = 2_000_000  # a download is cached in parts of about this size
 SPLIT_NAMES = {"valid": "validation", "val": "validation", "dev": "validation"}
 WIKITEXT_TITLE = re.compile(r" ?= [^=].* =\s*")  # a section has two or more equals signs
 
 
 @dataclass(frozen=True)
 class HubSet:
-    """A hub set keeps what it has read in the cache, so another tokenizer needs no second download."""
+    """A data set on the hub. What it reads is cached, so another tokenizer needs no second download."""
 
     dataset: str
     config: str | None
@@ -38,7 +38,7 @@ class HubSet:
         return float(self.max_data_mb or DEFAULT_MEGABYTES)
 
     def key(self) -> str:
-        """A data set on the hub counts by its name, and a local one by its files too."""
+        """Hash what decides the text: the name and the settings, and for a local folder its files too."""
         content = None
         if Path(self.dataset).is_dir():
             content = content_key(visible_files(Path(self.dataset)))
@@ -63,7 +63,7 @@ class HubSet:
             pieces = _wikitext_articles(rows)
         with workspace(digest(self._downloads.name, split)):  # so that two runs do not both download it
             texts = Texts.write(limited(pieces, self.megabytes))
-        if texts.size() > self.megabytes * 1e6 - 4:  # within one character of the limit
+        if texts.size() > self.megabytes * 1e6 - 4:  # a character at the limit has up to 4 bytes
             warn(
                 f"using the first {self.megabytes:g} MB of {self.dataset} ({split}). --max-data-mb sets this."
             )
@@ -136,7 +136,7 @@ class HubSet:
 
 
 def _wikitext_articles(rows: Iterable[str]) -> Iterator[Piece]:
-    """WikiText has one row a line. An article starts at a title between two blank lines."""
+    """Join WikiText's rows, which are lines, into articles. Each starts at a title between blank lines."""
     # The hub stores the blank lines of the original files, " \n", as empty rows.
     lines = (row.removesuffix("\n") + "\n" if row.strip() else " \n" for row in rows)
     previous = " \n"

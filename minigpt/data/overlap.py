@@ -2,6 +2,7 @@
 
 Texts are compared without their white space and letter case, in spans of 48 bytes, about 60 characters as
 they are written. A document is a near copy if a third of its spans occur in the other text.
+A span starts at every byte, so spans overlap. The form in which a text is compared is its normal form.
 """
 
 import hashlib
@@ -25,12 +26,13 @@ SPAN = 48  # bytes
 NEAR_COPY = 1 / 3
 BLOCK = 1 << 16  # bytes that are hashed at once
 WHITE_SPACE = b" \t\n\r\v\f"
-ODD = np.array([0x9E3779B97F4A7C15, 0xC2B2AE3D27D4EB4F, 0xD6E8FEB86659FD93], np.uint64)
+# They are odd, so that a product modulo 2⁶⁴ loses no information.
+MULTIPLIERS = np.array([0x9E3779B97F4A7C15, 0xC2B2AE3D27D4EB4F, 0xD6E8FEB86659FD93], np.uint64)
 
 
 @dataclass(frozen=True, eq=False)
 class Comparable(Texts):
-    """Comparable documents also have the normal form in which they are compared. See `comparable`."""
+    """These are documents together with their normal forms and hashes. `comparable` makes them."""
 
     normalised: Texts
     keys: np.ndarray  # a hash of each normal form, which copies share
@@ -56,11 +58,11 @@ class Comparable(Texts):
             hashes = _span_hashes(b"".join(excerpts))
             owners = np.repeat(documents, list(map(len, excerpts)))  # the document of each byte
             starts = np.flatnonzero(hashes <= (2**64 - 1) // every)
-            starts = starts[owners[starts] == owners[starts + SPAN - 1]]
+            starts = starts[owners[starts] == owners[starts + SPAN - 1]]  # no span may cross two documents
             yield hashes[starts], owners[starts]
 
     def _excerpts(self) -> Iterator[tuple[bytes, int]]:
-        """Give the normal forms with their numbers. A long one comes in blocks, which overlap by a span."""
+        """Give each normal form with its document's index. A long one comes in blocks that overlap."""
         for document, (start, end) in enumerate(self.normalised.ranges()):
             for position in range(start, end - SPAN + 1, BLOCK):
                 yield self.normalised.file.read(position, min(end, position + BLOCK + SPAN - 1)), document
@@ -95,8 +97,11 @@ def comparable(texts: Texts) -> Comparable:
 def _span_hashes(block: bytes) -> np.ndarray:
     """Hash the 48 bytes from each position. Runs store these hashes, so the formula must never change."""
     eights = np.ndarray(len(block) - 7, "<u8", block, strides=(1,))  # the 8 bytes from each position
-    sixteens = eights[:-8] * ODD[0] + eights[8:]
-    return ((sixteens[:-32] * ODD[1] + sixteens[16:-16]) * ODD[1] + sixteens[32:]) * ODD[2]
+    sixteens = eights[:-8] * MULTIPLIERS[0] + eights[8:]
+    # A span is three runs of 16 bytes, at offsets 0, 16 and 32.
+    return (
+        (sixteens[:-32] * MULTIPLIERS[1] + sixteens[16:-16]) * MULTIPLIERS[1] + sixteens[32:]
+    ) * MULTIPLIERS[2]
 
 
 @dataclass(frozen=True, eq=False)
@@ -116,7 +121,7 @@ class Sketch:
 
     @classmethod
     def load(cls, folder: Path, fingerprint: str) -> "Sketch | None":
-        """The result is None if the file is missing or damaged."""
+        """Read a saved sketch, or return None if its file is missing or damaged."""
         with suppress(OSError, IndexError):
             numbers = np.fromfile(folder / fingerprint, "<u8")
             sketch = cls(numbers[1:], int(numbers[0]))
@@ -139,15 +144,15 @@ class Sketch:
         return Sketch(self.hashes[chosen], self.every)
 
     def find(self, hashes: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """Say which of these hashes the sketch has, and where it has them."""
+        """Return the indices of the hashes that the sketch has: first in `hashes`, then in the sketch."""
         which = np.flatnonzero(self._may_have[_slots(hashes, self._may_have)])
-        where = np.searchsorted(self.hashes[:-1], hashes[which])  # which is never past the end
+        where = np.searchsorted(self.hashes[:-1], hashes[which])  # [:-1] keeps every index in range
         is_there = self.hashes[where] == hashes[which]
         return which[is_there], where[is_there]
 
     @cached_property
     def _may_have(self) -> np.ndarray:
-        """Most hashes are absent, and one look into this table is far quicker than a search."""
+        """A table that rules out most absent hashes in one look, which is far quicker than a search."""
         table = np.zeros(8 << len(self.hashes).bit_length(), bool)
         table[_slots(self.hashes, table)] = True
         return table

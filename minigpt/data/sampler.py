@@ -1,7 +1,7 @@
 """Which windows of text make up each batch.
 
-A batch is a pure function of the seed and the step. So there is no state to save, every scheme sees the
-same batches, and several processes can each take their own rows of one batch.
+A batch is a pure function of the seed and the step. So there is no state to save, every position scheme
+sees the same batches, and several processes can each take their own rows of one batch.
 """
 
 import hashlib
@@ -26,14 +26,18 @@ def batch(tokens: np.ndarray, context: int, seed: int, samples: range) -> np.nda
 
 
 def shuffled(index: int, count: int, key: int) -> int:
-    """Find entry `index` of a random permutation of range(count). A Feistel network spares holding it."""
-    half = 1 << (count.bit_length() + 1) // 2
+    """Find entry `index` of the random permutation of range(count) that `key` picks, without storing it.
+
+    This is a Feistel network. The index is two digits, and each stage mixes a hash of one into the other.
+    A stage can be undone, so no two indices give the same result.
+    """
+    base = 1 << (count.bit_length() + 1) // 2  # a power of two, in which `count` has at most two digits
     while True:
-        left, right = divmod(index, half)
+        left, right = divmod(index, base)
         for stage in range(4):
-            left, right = right, left ^ _hash(key, stage, right) % half
-        index = left * half + right
-        if index < count:  # otherwise follow the cycle until it comes back into range
+            left, right = right, left ^ _hash(key, stage, right) % base
+        index = left * base + right
+        if index < count:  # two digits can exceed the range, and such an index is shuffled again
             return index
 
 

@@ -1,4 +1,8 @@
-"""What the value of --data stands for, and which of its text is for training and which for validation."""
+"""What the value of --data stands for, and which of its text is for training and which for validation.
+
+Start at `select`, which returns a `Source`. Its data set is `Files`, `StateOfTheUnion` or a `HubSet`.
+A named corpus is one that data/corpora.toml lists, such as sotu.
+"""
 
 import difflib
 import hashlib
@@ -27,6 +31,7 @@ from minigpt.support.tables import listing
 
 SPLITS = ("train", "validation", "test")
 BUILT_IN_TOKENIZERS = ("bpe", "byte", "char")
+# The corpus sympy-source is the Python files of SymPy, without these and without the short ones.
 NOT_SYMPY_SOURCE = re.compile(
     r"^(?!sympy/)|/(tests|testing|benchmarks|test-examples)/|conftest|__init__"
     r"|/_antlr/|_generated|resolvent_lookup|polyquinticconst"  # written by programs
@@ -56,7 +61,7 @@ class Files:
             return digest(content_key(paths), formats, self.settings.text_column, self.settings.encoding)
         # Only the text that is used is hashed, since the files may be a thousand times larger.
         key = hashlib.sha256()
-        with held_warnings():  # `read` gives them
+        with held_warnings():  # `read` gives the same warnings
             for piece in limited(self._pieces(paths, empty=[]), self.settings.max_data_mb):
                 if piece.starts_document:
                     key.update(b"\xff")  # UTF-8 has no such byte
@@ -107,7 +112,7 @@ class StateOfTheUnion:
 
 
 def sympy_files() -> list[Path]:
-    """Take the files from the package's own list, so that they are the same everywhere."""
+    """List the files of sympy-source. They come from the package's own list, so are the same everywhere."""
     package = _installed("sympy", "1.14.0")
     names = sorted(file.as_posix() for file in package.files or [] if file.suffix == ".py")
     paths = [Path(str(package.locate_file(name))) for name in names if not NOT_SYMPY_SOURCE.search(name)]
@@ -133,10 +138,10 @@ class Source:
     name: str
     dataset: Files | HubSet | StateOfTheUnion
     split: str | None = None
-    by_content: bool = False  # how text is held out. A named corpus is always split by position
+    by_content: bool = False  # --split content, and not position. It is never set for a named corpus
 
     def key(self) -> list[str | None]:
-        """A sweep names its runs after this key, so for local files it must never change."""
+        """Identify the text. A sweep names its runs by this, so for local files the formula must stay."""
         return [self.dataset.key(), self.split]
 
     @property
@@ -160,13 +165,16 @@ class Source:
         return replace(self, dataset=Files(ours.paths | {"train": kept}, ours.settings))
 
     def everything(self) -> Texts:
-        """Read the split that was picked, or else all of them."""
-        own = self.dataset.splits()
+        """Read the split that was picked, or else all of them.
+
+        If the data set has no validation split, `:train` and `:validation` are the two sides of `hold_out`.
+        """
+        available = self.dataset.splits()
         if self.split is None:
-            if len(own) == 1:
-                return self._read(own[0])
-            return Texts.write(piece for split in own for piece in self._read(split).pieces())
-        if self.split in ("train", "validation") and "train" in own and "validation" not in own:
+            if len(available) == 1:
+                return self._read(available[0])
+            return Texts.write(piece for split in available for piece in self._read(split).pieces())
+        if self.split in ("train", "validation") and "train" in available and "validation" not in available:
             train, val = self.hold_out(self._read("train"))
             texts = train if self.split == "train" else val
             if not texts.size():
@@ -175,19 +183,21 @@ class Source:
                     "itself. Give more text."
                 )
             return texts
-        if self.split not in own:
-            raise unknown(f"split of {self.name}", self.split, own)
+        if self.split not in available:
+            raise unknown(f"split of {self.name}", self.split, available)
         return self._read(self.split)
 
     def training_text(self) -> Texts:
         """Read what may be trained on, before any of it is held out."""
-        own = self.dataset.splits()
-        if self.split or len(own) == 1:
+        available = self.dataset.splits()
+        if self.split or len(available) == 1:
             return self.everything()
-        if "train" not in own:
-            raise UserError(f"{self.name} has no train split, only {', '.join(own)}. Add :SPLIT to its name.")
+        if "train" not in available:
+            raise UserError(
+                f"{self.name} has no train split, only {', '.join(available)}. Add :SPLIT to its name."
+            )
         if self.own_files:
-            others = listing([split for split in own if split != "train"])
+            others = listing([split for split in available if split != "train"])
             warn(f"by their names, some files of {self.name} are for {others}, and not for training.")
         return self._read("train")
 
@@ -202,7 +212,10 @@ class Source:
         return train, val
 
     def train_alone(self) -> Texts:
-        """Read what is trained on beside --val-data. A corpus still holds out text, which may be that."""
+        """Read the training text of a run that has --val-data.
+
+        A named corpus or a hub data set still holds out its usual part, since --val-data may be that part.
+        """
         if self.split or self.own_files:
             return self.training_text()
         return self.train_and_validation()[0]
@@ -223,7 +236,7 @@ class Source:
         return texts
 
 
-Selector = Callable[[str, SourceSettings, bool], Source]  # as `select` is
+Selector = Callable[[str, SourceSettings, bool], Source]  # a function such as `select`
 
 
 def select(name: str, settings: SourceSettings, by_content: bool = True) -> Source:
@@ -287,7 +300,7 @@ def absolute_source(source: str) -> str:
         return source
     if source.startswith("hf:"):
         dataset, config, split = _parse_hub_name(source)
-        if split and not config and split not in SPLITS:  # or it would be taken for the configuration
+        if split and not config and split not in SPLITS:  # one colon would make it the configuration
             return f"hf:{dataset}::{split}"
         return ":".join(filter(None, ["hf", dataset, config, split]))
     name, split = _parse_path(source)

@@ -1,7 +1,8 @@
 """Which text is trained on, and which is held out. docs/data.md gives the rules.
 
 A function that makes a split returns (training text, validation text). Texts are compared by their spans,
-which are short runs of words, and a sketch holds the hashes of a sample of those. overlap.py has both.
+which are runs of 48 bytes, and a sketch holds the hashes of a sample of those. A document is a near copy of
+a text that has a third of its spans. overlap.py defines all three.
 """
 
 import re
@@ -18,11 +19,13 @@ FIRST_HELD_OUT = 5
 HELD_OUT_EVERY = 12
 # More validation text than this makes every evaluation slower and hardly any more precise.
 VALIDATION_BYTES = 10_000_000
-COMPARED_SPANS = 1 << 21  # of the validation text. A longer one is compared by a sample
+COMPARED_SPANS = 1 << 21  # a validation text with more spans than this is compared by a sample
 BOILERPLATE = 5  # a span that the training text has this often is a header or a template
-FOLDS_TRIED = 3
-PASSAGE_BYTES = 4096  # at least
-PASSAGE_SPANS = 32  # about as many of a passage's spans are compared, or more
+FOLDS_TRIED = 3  # a fold is a group of documents that could be the validation text
+# A long document is also checked in passages. Each has at least so many bytes, and is long enough for a
+# sketch to sample about so many of its spans.
+PASSAGE_BYTES = 4096
+PASSAGE_SPANS = 32
 VERBATIM = 0.9  # the share of its spans from which a passage counts as repeated
 BOUNDARY = re.compile(rb"[^\n]*\n|[^ ]* |[\x80-\xbf]*")  # the rest of a line, a word or a character
 
@@ -30,7 +33,7 @@ Split = tuple[Texts, Texts]
 
 
 def by_position(texts: Texts) -> Split:
-    """Hold out documents 5, 17, 29 and so on, but fewer of a large text. A lone one gives its end."""
+    """Hold out documents 5, 17, 29 and so on, but fewer of a large text. Of a lone one, hold out the end."""
     if len(texts) == 1:
         return _cut_off_last_tenth(texts)
     every = max(HELD_OUT_EVERY, texts.size() // VALIDATION_BYTES)
@@ -57,8 +60,9 @@ def by_content(texts: Texts) -> Split:
         return kept_apart(*_cut_off_last_tenth(texts))
     documents = comparable(texts)
     folds = _folds(documents)
-    others = documents[folds >= 0]
-    if others.size() < _validation_size(texts.size()) / 4:  # as with a book beside a note
+    others = documents[folds >= 0]  # all but a document that is over half of the text
+    # If they are too little to validate on, as is a note beside a book, the large one gives its end.
+    if others.size() < _validation_size(texts.size()) / 4:
         head, tail = _cut_off_last_tenth(documents[folds < 0].distinct())
         return kept_apart(texts.with_ranges(sorted([*others.ranges(), *head.ranges()])), tail)
 
@@ -67,7 +71,8 @@ def by_content(texts: Texts) -> Split:
         held_out = documents[folds == fold].distinct()
         train, val = _without_near_copies(documents[folds != fold], held_out)
         tries.append((train, val))
-        if val.size() >= held_out.size() / 4:  # or else, as with a lone excerpt, the next fold may do better
+        # Little is left of a fold that was mostly excerpts of the training text. The next may do better.
+        if val.size() >= held_out.size() / 4:
             break
     train, val = max(tries, key=lambda split: split[1].size())
     return _with_warning(train, val, texts.size())
@@ -98,7 +103,7 @@ def kept_apart(train: Texts, val: Texts) -> Split:
 
 
 def _without_near_copies(train: Comparable, val: Comparable) -> Split:
-    """Copies and excerpts of validation documents leave training, and what still leaks leaves validation."""
+    """Drop from `train` the near copies of `val`, and then from `val` whatever `train` still repeats."""
     sketch = Sketch.of(val, COMPARED_SPANS)
     common = overlap(train, sketch)
     is_copy = common.is_near_copy
@@ -114,7 +119,7 @@ def _without_near_copies(train: Comparable, val: Comparable) -> Split:
 
 
 def _with_warning(train: Texts, val: Texts, size_before: int) -> Split:
-    """Say how much text a split has set aside. If that is a whole side, the caller refuses it."""
+    """Say how much text a split has set aside. If either side is empty, the caller refuses it instead."""
     lost = size_before - train.size() - val.size()
     if lost and train and val:
         warn(
@@ -139,7 +144,10 @@ def unseen(texts: Texts, trained_on: Sequence[Sketch]) -> Texts:
 
 
 def _is_seen(documents: Comparable, trained_on: Sequence[Sketch]) -> np.ndarray:
-    """Mark the near copies. Among many excerpts, the documents that are too short to tell count too."""
+    """Mark the documents that are near copies of any training text.
+
+    One with no sampled span is too short to judge. It is marked too if many of the others are excerpts.
+    """
     is_seen = np.zeros(len(documents), bool)
     for sketch in trained_on:
         common = overlap(documents, sketch)
@@ -153,7 +161,7 @@ def _is_seen(documents: Comparable, trained_on: Sequence[Sketch]) -> np.ndarray:
 
 
 def _without_seen_passages(texts: Texts, trained_on: Sequence[Sketch]) -> Texts:
-    """A long document may repeat whole pages of the training text, and still be no near copy of it."""
+    """Cut out the passages that repeat training text. A long document may have some, and be no near copy."""
     for sketch in trained_on:
         passages = texts.with_ranges(_passages(texts, max(PASSAGE_BYTES, PASSAGE_SPANS * sketch.every)))
         common = overlap(comparable(passages), sketch)
@@ -162,8 +170,10 @@ def _without_seen_passages(texts: Texts, trained_on: Sequence[Sketch]) -> Texts:
             continue
         is_first = np.isin(passages.starts, texts.starts)  # of its document
         is_last = np.roll(is_first, -1)
-        # The repeat begins and ends in the passages beside those, so they go too.
-        is_kept = ~(is_seen | (np.roll(is_seen, 1) & ~is_first) | (np.roll(is_seen, -1) & ~is_last))
+        # A repeat begins and ends in the passages beside the seen ones, so those go too.
+        follows_seen = np.roll(is_seen, 1) & ~is_first
+        precedes_seen = np.roll(is_seen, -1) & ~is_last
+        is_kept = ~(is_seen | follows_seen | precedes_seen)
         # Each unbroken run of kept passages becomes a document.
         starts = passages.starts[is_kept & (is_first | ~np.roll(is_kept, 1))]
         ends = passages.ends[is_kept & (is_last | ~np.roll(is_kept, -1))]

@@ -16,14 +16,15 @@ from minigpt.support.errors import unknown
 
 PREFIX = "task:"
 HELD_OUT_EVERY = 8
-SHORTEST = 16
-LONGEST = 2**17
-DEFAULTS = {"layers": 2, "dim": 64, "context": 64, "batch_size": 16, "steps": 1600}  # in place of text's
+SHORTEST = 16  # the fewest tokens in an example
+LONGEST = 2**17  # and the most
+# A run on a task has these default settings, in place of those for text.
+DEFAULTS = {"layers": 2, "dim": 64, "context": 64, "batch_size": 16, "steps": 1600}
 
 SYMBOLS = string.ascii_letters + string.digits + "+/"
-BLANK = len(SYMBOLS)
-MIRROR = BLANK + 1
-KEYS = VALUES = 32
+BLANK = len(SYMBOLS)  # the id of the filler, which is written `.`
+MIRROR = BLANK + 1  # the id of `|`, after which a passage is reversed
+KEYS = VALUES = 32  # `lookup` takes the first half of the symbols as keys, and the second as values
 NOUNS = (
     "dog man cat owl fox hen cow pig rat ant bee elk yak eel ape bat boy girl goat frog wolf bear duck seal"
 )
@@ -32,7 +33,10 @@ FILLERS = "well so then now yes oh"
 
 
 class Example(NamedTuple):
-    """Each function below draws an example of one task. Its docstring shows one, and the answer."""
+    """One sequence of a task. Each of the next four functions draws one, and its docstring shows one.
+
+    They all take `twin`, which asks for the second example of a pair, but only `roles` uses it.
+    """
 
     tokens: np.ndarray  # [length], the ones that follow the start token
     answers: np.ndarray  # the places among them that are scored
@@ -42,6 +46,7 @@ class Example(NamedTuple):
 def roles(random: Generator, length: int, twin: bool) -> Example:
     """`well the dog bit the man so then who` → `dog`. A twin has the nouns swapped and nothing else."""
     nouns, verbs, fillers = (len(words.split()) for words in (NOUNS, VERBS, FILLERS))
+    # Ids follow the order of ROLE_WORDS: the nouns, the verbs, the fillers, and then these two.
     the = nouns + verbs + fillers
     who = the + 1
     pair = np.sort(random.choice(nouns, 2, replace=False))
@@ -77,11 +82,13 @@ def reverse(random: Generator, length: int, twin: bool) -> Example:
 
 def lookup(random: Generator, length: int, twin: bool) -> Example:
     """`a7 b2 .. c9 b2 c` → `9`. A key that is asked for occurs once before, among distractors and blanks."""
-    count = length // 2
+    count = length // 2  # of pairs, each a key and its value
     asked = min(8, length // 8)
     table = np.stack([random.permutation(KEYS), KEYS + random.integers(VALUES, size=KEYS)], axis=1)
+    # The first `asked` rows of the table are the facts, and the others are the distractors.
     pairs = table[random.integers(asked, KEYS, size=count)]
-    pairs[random.random(count) < random.random()] = BLANK
+    pairs[random.random(count) < random.random()] = BLANK  # the share of blanks is itself random
+    # Each fact is stated at a random place, and all of them are asked for at the end.
     pairs[random.choice(count - asked, asked, replace=False)] = pairs[-asked:] = table[:asked]
     tokens = np.concatenate([np.full(length % 2, BLANK), pairs.ravel()])
     return Example(tokens, np.arange(length - 2 * asked + 1, length, 2), table[:asked].ravel())
@@ -97,13 +104,15 @@ class Task:
     defaults: dict[str, Any] = field(default_factory=DEFAULTS.copy)
     words: tuple[str, ...] = (*SYMBOLS, ".", "|")
     twins: bool = False  # examples come in twos that hold the same words
-    practises_copying: bool = False  # in every other training example. Alone, it stays at a guess for minutes
+    # Whether every other training example is one of `copy`. Without those, `lookup` stays at chance for
+    # minutes of training.
+    practises_copying: bool = False
 
     def examples(
         self, length: int, seed: int, samples: range, held_out: bool
     ) -> tuple[np.ndarray, np.ndarray]:
         """Draw tokens [samples, length + 1], and mark which of the `length` targets are answers."""
-        tokens = np.full((len(samples), length + 1), len(self.words), np.int64)
+        tokens = np.full((len(samples), length + 1), len(self.words), np.int64)  # the start token's id
         scored = np.zeros((len(samples), length), bool)
         for row, sample in enumerate(samples):
             number, twin = divmod(sample, 2 if self.twins else 1)
@@ -133,7 +142,7 @@ TASKS = {
 
 
 def find_task(source: str | None) -> Task | None:
-    """The result is None if the source is text."""
+    """Return the task that a value of --data names, or None if it names text."""
     if source is None or not source.startswith(PREFIX):
         return None
     name = source.removeprefix(PREFIX)

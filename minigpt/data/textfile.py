@@ -53,7 +53,7 @@ ZIPPED_DOCUMENTS = {  # these start as any zip archive does
 
 
 def _open_zstandard(file: IO[bytes]) -> Any:
-    """This reader refuses a file that is cut short, which the `zstandard` package takes for a whole one."""
+    """Use pyarrow, which refuses a file that is cut short. The `zstandard` package takes it for whole."""
     from pyarrow import CompressedInputStream
 
     return CompressedInputStream(file, "zstd")
@@ -69,7 +69,7 @@ DECOMPRESSORS: dict[str, Callable[..., Any]] = {
 
 
 def format_suffix(path: Path) -> str:
-    """The format is `.csv` for both a.CSV and a.csv.gz."""
+    """Return the suffix that names a file's format, such as `.csv` for both a.CSV and a.csv.gz."""
     if path.suffix.lower() in DECOMPRESSORS:
         path = path.with_suffix("")
     return path.suffix.lower()
@@ -122,7 +122,7 @@ def read_lines(path: Path, encoding: str | None) -> Iterator[str]:
         for part in io.StringIO(block):
             parts.append(part)
             if part.endswith("\n"):
-                yield "".join(parts).removeprefix("\ufeff")  # files joined with `cat` keep their marks
+                yield "".join(parts).removeprefix("\ufeff")  # joined files keep their byte-order marks
                 parts.clear()
     if parts:
         yield "".join(parts).removeprefix("\ufeff")
@@ -148,7 +148,8 @@ def _choose_encoding(path: Path, head: bytes, given: str | None) -> str:
     if given is None:
         _refuse_binary(head.decode("latin-1"), path, 1)
         return "utf-8"
-    # --encoding must not garble the other files in a folder, which are UTF-8 throughout and not just ASCII.
+    # --encoding must not garble the UTF-8 files of a folder. So a file is read as UTF-8 after all if the
+    # whole of it is valid as that, and it is more than ASCII.
     with suppress(UnicodeDecodeError):
         is_ascii = [text.isascii() for text in codecs.iterdecode(_byte_blocks(path), "utf-8")]
         if not all(is_ascii):

@@ -16,9 +16,10 @@ from minigpt.support.files import cache_folder
 PIECE_BYTES = 1 << 16
 
 # Tokenizers start a new token where white space follows a word, so a cut there changes no token.
+# The first pattern finds the last word before a space. The second is for a text that has no such word.
 LAST_WORD_ENDS = (re.compile(r".*\S(?= )", re.DOTALL), re.compile(r".*\S(?=[\t\n\u3000])", re.DOTALL))
 
-Labelled = TypeVar("Labelled", bound=tuple)  # some text, and then what is known about it
+Labelled = TypeVar("Labelled", bound=tuple)  # a tuple whose first item is text, such as a `Piece`
 
 
 class Piece(NamedTuple):
@@ -29,7 +30,7 @@ class Piece(NamedTuple):
 
 
 class ScratchFile:
-    """A scratch file has no name on the cache's disk, so it is gone as soon as nothing refers to it."""
+    """A temporary file on the cache's disk. It has no name, and is gone as soon as nothing refers to it."""
 
     def __init__(self) -> None:
         folder = cache_folder() if os.access(cache_folder(), os.W_OK) else None  # --text needs no cache
@@ -43,7 +44,10 @@ class ScratchFile:
 
 @dataclass(frozen=True, eq=False)
 class Texts:
-    """Document i is the bytes from starts[i] to ends[i] of a UTF-8 file. So a split copies no text."""
+    """Some documents in one UTF-8 file. Document i is the bytes from starts[i] to ends[i].
+
+    Indexing with a mask or with indices gives some of the documents, and copies no text.
+    """
 
     file: ScratchFile
     starts: np.ndarray
@@ -78,9 +82,9 @@ class Texts:
 
     def document(self, start: int, end: int) -> Iterator[str]:
         """Read one document. A long one comes in several strings, which are cut between words."""
-        searched = 0  # the characters that the last cut left over
+        searched = 0  # how many characters the last cut left over. They need no second search
         for limit in range(start + PIECE_BYTES, end, PIECE_BYTES):
-            text = self.file.read(start, limit).decode(errors="ignore")  # which leaves out half a character
+            text = self.file.read(start, limit).decode(errors="ignore")  # a character may be cut in two
             head = _whole_words(text, searched)
             yield head
             start += len(head.encode())
@@ -110,7 +114,7 @@ def limited(pieces: Iterable[Piece], megabytes: float | None) -> Iterator[Piece]
     for piece in pieces:
         encoded = piece.text.encode()
         if len(encoded) >= room:
-            if last := encoded[:room].decode(errors="ignore"):  # which leaves out half a character
+            if last := encoded[:room].decode(errors="ignore"):  # a character may be cut in two
                 yield Piece(last, piece.starts_document)
             return
         room -= len(encoded)

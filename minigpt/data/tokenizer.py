@@ -18,20 +18,21 @@ from minigpt.support.errors import UserError
 START_TOKEN = "<|start|>"
 # What other tokenizers call a token that stands between documents, best first.
 START_TOKENS = (START_TOKEN, "<|begin_of_text|>", "<s>", "<bos>", "<|endoftext|>", "</s>", "<eos>")
-# BPE skips a character that it lacks. An export names this as its unknown token, and so raises an error.
+# The library's BPE silently skips a character that it lacks. So an exported tokenizer names this as its
+# unknown token. It is not in the vocabulary, and such a character then raises an error.
 NO_SUCH_TOKEN = "(a character that this tokenizer lacks)"
 BYTE_FALLBACK_TOKEN = re.compile(r"<0x[0-9A-F]{2}>")
 
 
 @dataclass(frozen=True)
 class Origin:
-    """A pretrained checkpoint says this of its tokens, beside tokenizer.json. An export says it again."""
+    """What a pretrained checkpoint states beyond its vocabulary, kept so that an export can state it too."""
 
     token_ids: dict[str, Any]  # config.json's bos_token_id, eos_token_id and pad_token_id
-    end_ids: list[int]  # at which generation stops, with the one that ends a document first
-    expects_start: bool
+    end_ids: list[int]  # the ids at which generation stops. The one that ends a document comes first
+    expects_start: bool  # whether its tokenizer puts a start token before every text
     post_processor: Any  # as in its tokenizer.json
-    files: dict[str, str]  # such as the chat template and the generation settings
+    files: dict[str, str]  # the text of files such as the chat template and the generation settings, by name
     rope: dict[str, Any] | None = None  # its RoPE keys, as an export writes them, and its `context`
     learns_end: bool = False  # whether training teaches the model to end a document with its end token
 
@@ -46,14 +47,14 @@ class Tokenizer:
             backend.model.dropout = None
         if backend.decoder is None and isinstance(backend.pre_tokenizer, tokenizers.pre_tokenizers.ByteLevel):
             backend.decoder = tokenizers.decoders.ByteLevel()  # often forgotten in home-made files
-        backend.encode_special_tokens = True  # their spelling in a text is ordinary text
+        backend.encode_special_tokens = True  # so a "<|start|>" in a text is encoded as ordinary text
         self._backend = backend
         self.start_token, self.start_id = _settle_start_token(backend, start_token)
         self.vocab_size: int = max(backend.get_vocab().values()) + 1
         self.dtype = np.min_scalar_type(max(self.vocab_size - 1, 256))  # of a stored token: 2 bytes, or 4
         self._special_ids = {i for i, token in backend.get_added_tokens_decoder().items() if token.special}
         self._representable: set[str] = set()
-        self.origin: Origin | None = None
+        self.origin: Origin | None = None  # only a pretrained checkpoint's tokenizer has one
         # SentencePiece puts a space before a text and takes one off when decoding, even the text's own.
         self._loses_first_space = self.decode(self._ids([" a"])[0]) == "a"
 
@@ -84,14 +85,14 @@ class Tokenizer:
 
     @property
     def expects_start(self) -> bool:
-        """Some tokenizers put the start token before every prompt, as Llama's does."""
+        """Whether the start token belongs before every prompt, as it does for Llama."""
         if self.origin:
             return self.origin.expects_start
         return prepended_token(self._backend) is not None
 
     @property
     def end_id(self) -> int:
-        """A model is trained to say this when a document is over. Our own say the next start token."""
+        """The token that a model learns to predict after a document. For our own, it is the start token."""
         if self.origin and self.origin.learns_end:
             for token in self.origin.end_ids:
                 if token in self._special_ids:  # a config's default id may stand for a piece of text
@@ -102,7 +103,7 @@ class Tokenizer:
         """Say whether generation stops at this token."""
         if self.origin:
             return token in self.origin.end_ids
-        return not self.token_bytes[token]
+        return not self.token_bytes[token]  # a special token stands for no bytes
 
     def encode(self, text: str) -> list[int]:
         """Give the ids of the text alone. No start token is added."""
@@ -141,7 +142,7 @@ class Tokenizer:
                 lengths[i] = len(token)  # each byte is spelled as one printable character
             elif "ByteFallback" in decoder and BYTE_FALLBACK_TOKEN.fullmatch(token):
                 lengths[i] = 1
-            elif "▁" in decoder:
+            elif "▁" in decoder:  # SentencePiece's sign for a space
                 lengths[i] = len(token.replace("▁", " ").encode())
             else:
                 lengths[i] = len(token.encode())
@@ -153,7 +154,7 @@ class Tokenizer:
         return [encoding.ids for encoding in self._backend.encode_batch_fast(texts, add_special_tokens=False)]
 
     def unknown_among(self, characters: set[str]) -> list[str]:
-        """Find those that would be lost. The library skips them silently, so each new one is tried."""
+        """Find the characters that would be lost. The library skips them silently, so each is tried."""
         self._representable.update(filter(self._survives, characters - self._representable))
         return sorted(characters - self._representable)
 
@@ -169,7 +170,7 @@ class Tokenizer:
 def parsed(text: str) -> tokenizers.Tokenizer:
     """Make the library's own tokenizer from the text of a tokenizer.json."""
     backend = tokenizers.Tokenizer.from_str(text)
-    if getattr(backend.model, "unk_token", None) == NO_SUCH_TOKEN:  # `Tokenizer` names such characters itself
+    if getattr(backend.model, "unk_token", None) == NO_SUCH_TOKEN:  # `Tokenizer` has a better error for this
         backend.model.unk_token = None
     return backend
 
@@ -194,7 +195,7 @@ def _settle_start_token(backend: tokenizers.Tokenizer, asked: str | None) -> tup
 
 
 def put_first(backend: tokenizers.Tokenizer, token: str) -> None:
-    """Make the library put this special token before a text, unless it is asked to add none."""
+    """Make the library put this special token before a text, whenever it adds special tokens."""
     start = {"id": "start", "ids": [backend.get_vocab()[token]], "tokens": [token]}
     backend.post_processor = tokenizers.processors.TemplateProcessing(
         single=["start", "$A"], special_tokens=[start]

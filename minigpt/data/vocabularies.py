@@ -16,7 +16,8 @@ LARGEST_BPE = 1_000_000
 # Merges are ranked by frequency, which a sample gives well enough. Rare ones need a larger sample.
 SAMPLE_BYTES = 16_000_000
 SAMPLE_BYTES_PER_TOKEN = 1000
-# The trainer keeps each word once, at about 60 bytes a character. Words as long as this never recur.
+# The trainer keeps each distinct word, at about 60 bytes a character, and words as long as these hardly
+# recur. So a sample with too many characters in them is made smaller and cut up, to bound the memory.
 LONG_WORD = re.compile(r"\w{48,}+|[^\w\s]{48,}+")
 LONG_WORD_CHARACTERS = 2_000_000
 
@@ -26,7 +27,8 @@ def new_tokenizer(kind: str, vocab_size: int, train: Texts, val: Texts) -> Token
     if kind == "bpe":
         return train_bpe(train, vocab_size)
     if kind == "char":
-        # An alphabet holds no statistics, so nothing leaks, and one rare character must not stop a run.
+        # The validation text counts too, so that one rare character in it cannot stop a run. Nothing leaks,
+        # since an alphabet holds no statistics.
         return char_tokenizer(train, val)
     return byte_tokenizer()
 
@@ -74,7 +76,7 @@ def _even_sample(texts: Texts, size: int) -> Iterator[str]:
 
 
 def byte_tokenizer() -> Tokenizer:
-    """The id of a byte is its value."""
+    """Make a tokenizer with one token for each byte, whose id is the byte's value."""
     # ByteLevel spells a printable byte as itself, and the others, in order, as U+0100 and up.
     alphabet = set(pre_tokenizers.ByteLevel.alphabet())
     vocabulary = {symbol: ord(symbol) for symbol in alphabet if ord(symbol) < 256}
@@ -91,7 +93,7 @@ def _byte_level(model: models.Model) -> tokenizers.Tokenizer:
 
 
 def char_tokenizer(*splits: Texts) -> Tokenizer:
-    """Each character that occurs gets a token."""
+    """Make a tokenizer with one token for each character that occurs."""
     alphabet: set[str] = set()
     for split in splits:
         for piece in split.pieces():
@@ -100,7 +102,10 @@ def char_tokenizer(*splits: Texts) -> Tokenizer:
 
 
 def word_tokenizer(words: Sequence[str]) -> Tokenizer:
-    """The id of a word is its place in the list. Single letters follow, so that prompts can be checked."""
+    """Make a tokenizer in which the id of a word is its place in the list.
+
+    The words' letters get ids after those, since `Tokenizer` checks a prompt one character at a time.
+    """
     ordinary = [word for word in words if word != START_TOKEN]
     tokens = dict.fromkeys([*words, *sorted(set("".join(ordinary)))])
     backend = tokenizers.Tokenizer(models.BPE({token: i for i, token in enumerate(tokens)}, merges=[]))

@@ -1,4 +1,8 @@
-"""Our settings and parameters under the names that transformers gives them, for Llama and its near kin."""
+"""Our settings and parameters under the names that transformers gives them, for Llama and its near kin.
+
+A family is a `model_type` of transformers. A windowed layer attends only to the latest tokens, and a global
+one to all. A scaling extends RoPE to longer texts.
+"""
 
 from typing import Any
 
@@ -14,10 +18,11 @@ from minigpt.support.validation import flag
 # We load these as our own model. transformers calls a Mistral with both windowed and global layers a
 # Ministral.
 CONVERTED_FAMILIES = ("llama", "mistral", "ministral", "qwen2", "qwen3", "smollm3")
-WINDOWED = "sliding_attention"
+WINDOWED = "sliding_attention"  # the other entry of a config's `layer_types` is GLOBAL
 TOKENS = "model.embed_tokens.weight"
 HEAD = "lm_head.weight"
-# An export holds these settings, or refuses them. It must never drop one that is added later.
+# Exporting knows how to write or to refuse each of these settings. Any other must be at its default, so that
+# a new setting is never dropped in silence.
 EXPORTED = {
     *("pos", "pos_scale", "layers", "heads", "dim", "context", "kv_heads", "head_dim", "mlp_dim", "dropout"),
     *("qk_norm", "qkv_bias", "tie_embeddings", "embedding_norm", "token_scale", "norm_eps"),
@@ -52,7 +57,7 @@ def read_settings(config: Any) -> ModelSettings | None:
         ).check_positions()
     except UserError:
         return None
-    if settings.global_every and not settings.is_unscaled:  # our scalings would spare the windowed layers
+    if settings.global_every and not settings.is_unscaled:  # ours would not scale the windowed layers
         return None
     return settings
 
@@ -60,16 +65,16 @@ def read_settings(config: Any) -> ModelSettings | None:
 def _read_pattern(config: Any) -> dict[str, Any]:
     """Return the settings for the window, and for which layers are global or do not rotate."""
     rotates = getattr(config, "no_rope_layers", None) or []  # despite its name, 1 is a rotation
-    pattern = {"nope_every": _every([not flag for flag in rotates[: config.num_hidden_layers]])}
+    pattern = {"nope_every": _period([not rotary for rotary in rotates[: config.num_hidden_layers]])}
     window = getattr(config, "sliding_window", None)
     layer_types = getattr(config, "layer_types", None) or [WINDOWED]
     if window and WINDOWED in layer_types and config.model_type != "llama":
-        pattern.update(window=window, global_every=_every([kind == GLOBAL for kind in layer_types]))
+        pattern.update(window=window, global_every=_period([kind == GLOBAL for kind in layer_types]))
     return pattern
 
 
-def _every(marked: list[bool]) -> int | None:
-    """Return K if every K-th layer is marked, and None if none is."""
+def _period(marked: list[bool]) -> int | None:
+    """Return K if every K-th layer is marked, and None if none is. Any other pattern is refused."""
     if not any(marked):
         return None
     k = marked.index(True) + 1

@@ -25,7 +25,7 @@ from minigpt.support.lock import require_empty
 
 
 def export(model: Transformer, tokenizer: Tokenizer, out: Path) -> None:
-    """Write the model, under its own scaling, in the plainest format that holds it."""
+    """Write the model, with the RoPE scaling that it has now, as the plainest family that can hold it."""
     weights = _plain_weights(model)
     config = write_config(model.settings, len(model.tokens), tied=HEAD not in weights)
     _state_length(config, model.settings, tokenizer.origin)
@@ -48,22 +48,32 @@ def export(model: Transformer, tokenizer: Tokenizer, out: Path) -> None:
 
 
 def _state_length(config: dict[str, Any], s: ModelSettings, origin: Origin | None) -> None:
-    """While a pretrained model has its source's RoPE, and is tuned no longer, it states the same length."""
+    """Settle the `max_position_embeddings` of `config`, in place.
+
+    A model that began as a pretrained one states the same length as that source, as long as it has the
+    same RoPE and was not tuned at a greater length.
+    """
+    # `stated` goes in the file, and `meant` is the context that loading the file should give.
     stated = meant = config["max_position_embeddings"]
     source = origin and origin.rope
-    # To `dynamic` the length is no mere statement: it sets the angles.
+    # Under `dynamic` the stated length sets the angles, so it must stay.
     if source and s.context <= source["context"] and s.rope_scaling != "dynamic":
         has_same_rope = all(config[key] == source[key] for key in ("rope_theta", "rope_scaling"))
         if has_same_rope:
             stated, meant = source["max_position_embeddings"], source["context"]
     config["max_position_embeddings"] = stated
+    # Loading takes a length in CARD_LENGTHS to mean a shorter one, unless the file marks it as exact.
     if stated == meant and (config["model_type"], stated) in CARD_LENGTHS:
         config[EXACT_LENGTH] = True
 
 
 @torch.no_grad()
 def _plain_weights(model: Transformer) -> dict[str, Tensor]:
-    """Return the weights of a model that computes the same with a plain token table and pairs in halves."""
+    """Return weights with which transformers computes the same as this model.
+
+    It has no norm or scale after the token table, so those are folded into the table. Its RoPE pairs
+    dimension i with i + head_dim / 2, so the rows of a model that pairs neighbours are reordered.
+    """
     s = model.settings
     weights = named_views(model)
     if s.embedding_norm or s.token_scale != 1:
@@ -81,8 +91,8 @@ def _plain_weights(model: Transformer) -> dict[str, Tensor]:
 def _filling(out: Path) -> Iterator[Path]:
     """Yield a hidden folder to write in. What it holds appears in `out` only once all of it is written."""
     require_empty(out)
-    for left in out.glob(".export.*.partial"):  # by an export that was killed
-        shutil.rmtree(left, ignore_errors=True)
+    for leftover in out.glob(".export.*.partial"):  # from an export that was killed
+        shutil.rmtree(leftover, ignore_errors=True)
     is_new = not out.exists()
     out.mkdir(parents=True, exist_ok=True)
     try:

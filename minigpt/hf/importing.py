@@ -1,4 +1,7 @@
-"""A checkpoint as one of our own models where that has the same logits, and otherwise as it is."""
+"""Load a Hugging Face checkpoint. Here `network` is always the model of transformers.
+
+It becomes our own `Transformer` if that gives the same logits. Otherwise wrapped.py runs it as it is.
+"""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -29,7 +32,8 @@ def load(source: str) -> tuple[LanguageModel, Tokenizer]:
             config = load_config(folder)
             require_room(config)
             tokenizer = read_tokenizer(source, folder, config)
-        # The weights come last, so that a refusal costs no long download, and they show their progress.
+        # The weights come last, so that a refusal costs no long download. They are fetched outside
+        # `using_transformers`, which would hide the progress bar.
         fetch_weights(source, folder, getattr(config, "transformers_weights", None))
         with using_transformers():
             network = load_network(folder, config)
@@ -85,10 +89,13 @@ def _shapes(weights: dict[str, torch.Tensor]) -> dict[str, torch.Size]:
 
 
 def _has_same_logits(model: Transformer, network: Any) -> bool:
-    """A window of thousands of tokens is narrowed in both models, so that a short input reaches past it."""
+    """Compare the two models on a few random tokens.
+
+    An attention window of thousands of tokens is narrowed in both, so that a short input reaches past it.
+    """
     ids = torch.randint(len(model.tokens), (1, COMPARED_TOKENS), generator=torch.Generator().manual_seed(0))
     window = getattr(network.config, "sliding_window", None)
-    narrowed = model.with_modules()
+    narrowed = model.with_modules()  # a shallow copy, whose settings may change
     if model.settings.window:
         narrowed.settings = model.settings.replace(window=COMPARED_WINDOW)
     if window:

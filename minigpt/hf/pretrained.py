@@ -1,4 +1,7 @@
-"""A checkpoint's config and network, as transformers loads them: with no code of the folder's."""
+"""Have transformers load a checkpoint's config and its model, the network. No code in the folder is run.
+
+An error here says "it" of the checkpoint, since importing.py puts the checkpoint's name before the message.
+"""
 
 import copy
 import os
@@ -17,8 +20,8 @@ from minigpt.support.files import read_json
 
 SAFELY = {"trust_remote_code": False, "local_files_only": True}
 GENERATIVE = ("ForCausalLM", "ForConditionalGeneration")
-ANOTHER = "Choose another model, such as hf:HuggingFaceTB/SmolLM-135M."
-SMALLER = "Choose a smaller model, or a larger machine."
+CHOOSE_ANOTHER = "Choose another model, such as hf:HuggingFaceTB/SmolLM-135M."
+CHOOSE_SMALLER = "Choose a smaller model, or a larger machine."
 MISMATCH = "config.json does not describe these weights: download or save the model again."
 CPU = torch.device("cpu")
 
@@ -36,7 +39,9 @@ def load_config(folder: Path) -> Any:
 
     rope = getattr(config, "rope_parameters", None) or {}
     if rope.get("rope_type", "default") not in ("default", *transformers.ROPE_INIT_FUNCTIONS):
-        raise UserError(f"its RoPE type is {rope['rope_type']}, which transformers does not have. {ANOTHER}")
+        raise UserError(
+            f"its RoPE type is {rope['rope_type']}, which transformers does not have. {CHOOSE_ANOTHER}"
+        )
     theta = rope.get("rope_theta")
     if theta is not None and not theta > 0:  # attention would turn the angles' NaNs into zeros
         raise UserError(f"rope_theta in config.json is {theta}. Correct the file.")
@@ -51,7 +56,7 @@ def load_config(folder: Path) -> Any:
 
 
 def _check_files(folder: Path) -> str:
-    """Refuse what transformers would explain badly, or not at all. Returns the model's family."""
+    """Refuse what transformers would explain badly, or not at all. Return the `model_type`."""
     if (folder / ADAPTER).is_file():
         raise UserError(
             f"it holds a LoRA or other adapter ({ADAPTER}). Merge that into its base with peft's "
@@ -63,17 +68,17 @@ def _check_files(folder: Path) -> str:
     if not values.get("model_type"):
         if "format_version" in values:
             raise UserError("it is a minigpt run folder. Name it without hf:.")
-        raise UserError(f"its architecture is not stated in config.json. {ANOTHER}")
+        raise UserError(f"its architecture is not stated in config.json. {CHOOSE_ANOTHER}")
     if values.get("quantization_config"):
-        raise UserError(f"its weights are quantised (quantization_config). {ANOTHER}")
+        raise UserError(f"its weights are quantised (quantization_config). {CHOOSE_ANOTHER}")
     if values.get("is_causal") is False:
-        raise UserError(f"it attends in both directions (is_causal). {ANOTHER}")
+        raise UserError(f"it attends in both directions (is_causal). {CHOOSE_ANOTHER}")
     for key in ("num_hidden_layers", "num_attention_heads", "hidden_size"):
         if isinstance(values.get(key), int) and values[key] < 1:
             raise UserError(f"{key} in config.json is {values[key]}. Correct the file.")
     layers = values.get("num_hidden_layers")
-    if isinstance(layers, int):  # even a layer with no weights takes room
-        require_memory(1e5 * layers, CPU, f"a model of {layers:,} layers", SMALLER)
+    if isinstance(layers, int):  # `require_room` builds every layer, which takes room even with no weights
+        require_memory(1e5 * layers, CPU, f"a model of {layers:,} layers", CHOOSE_SMALLER)
     return values["model_type"]
 
 
@@ -87,14 +92,15 @@ def require_room(config: Any) -> None:
         )
     parameters = network.num_parameters()
     purpose = f"holding its {parameters / 1e6:,.0f} million parameters in float32"
-    require_memory(4 * parameters, CPU, purpose, SMALLER)
+    require_memory(4 * parameters, CPU, purpose, CHOOSE_SMALLER)
 
 
 def load_network(folder: Path, config: Any) -> Any:
     """Return the network, if every weight is in the checkpoint: transformers would draw others at random."""
     import transformers
 
-    # What its loading threads allocate is not reused by ours, so a conversion would leave two models' worth.
+    # Load in this thread. Memory from the library's loading threads is not reused by ours, so converting
+    # the network to our own model would leave two models' worth allocated.
     os.environ.setdefault("HF_DEACTIVATE_ASYNC_LOAD", "1")
     network, report = transformers.AutoModelForCausalLM.from_pretrained(
         folder,

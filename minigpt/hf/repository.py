@@ -1,4 +1,7 @@
-"""A checkpoint's files as a folder on this machine: the user's own, or a snapshot of the hub."""
+"""A checkpoint's files as a folder on this machine: the user's own, or a snapshot of the hub.
+
+`source` is what follows hf: in a model's name, so it is a folder or a hub id.
+"""
 
 import re
 from pathlib import Path
@@ -31,7 +34,7 @@ def find_folder(source: str) -> Path:
     """Return the checkpoint's folder, with every file but the weights. A folder wins over a hub id."""
     from huggingface_hub import try_to_load_from_cache
 
-    if re.search("[\ud800-\udfff]", source):  # how Python holds such bytes
+    if re.search("[\ud800-\udfff]", source):  # Python holds a path's bytes that are not UTF-8 as these
         raise UserError("safetensors cannot open a path that is not UTF-8. Rename the folder.")
     if _is_local(source):
         return Path(source).expanduser()

@@ -1,4 +1,4 @@
-"""A network of transformers under another scaling, for the length of one pass.
+"""Give a model of transformers, the network, another RoPE scaling during one forward pass.
 
 transformers settles a network's scaling when it builds it from a config. So the config is rewritten, and
 the small modules that make the angles are built again from it. The weights are never touched.
@@ -32,13 +32,13 @@ def rescaled_config(config: Any, own: ModelSettings, wanted: ModelSettings, leng
     if wanted.rope_scaling != own.rope_scaling:
         for key in parameters.keys() - {"partial_rotary_factor"}:
             del parameters[key]
-    elif "attention_factor" not in parameters:  # its own scaling goes on, by its own formula
+    elif "attention_factor" not in parameters:  # the same scaling goes on, so transformers derives this
         scaling.pop("attention_factor", None)
     parameters.update(scaling, rope_theta=written["rope_theta"])
     config.max_position_embeddings = written["max_position_embeddings"]
-    if hasattr(config, "original_max_position_embeddings"):  # Phi-3's, which overrules the parameters
+    if hasattr(config, "original_max_position_embeddings"):  # in Phi-3, this overrules `parameters`
         config.original_max_position_embeddings = rope.train_length
-    if getattr(config, "head_dim", 0) is None:  # Mixtral's, on which the formulas of transformers would fail
+    if getattr(config, "head_dim", 0) is None:  # as in Mixtral. The scalings of transformers fail on None
         config.head_dim = config.hidden_size // config.num_attention_heads
     return config
 
@@ -54,7 +54,10 @@ def rotary_names(network: nn.Module, config: Any) -> list[str]:
 
 @contextmanager
 def built_from(config: Any, network: Any, rotaries: list[str], length: int) -> Iterator[None]:
-    """Within this block, the network has the positions that transformers would give it under `config`."""
+    """Within this block, the network has the positions that transformers would give it under `config`.
+
+    `rotaries` comes from `rotary_names`, and `length` is that of the whole sequence.
+    """
     with ExitStack() as undo:
         # Rotary modules remember the longest sequence so far, so they are always made afresh.
         for name in rotaries:
@@ -79,9 +82,10 @@ def built_from(config: Any, network: Any, rotaries: list[str], length: int) -> I
 def _angles_at_length(
     length: int, forward: Any, x: Tensor, position_ids: Tensor, *rest: Any, **named: Any
 ) -> Any:
-    """Make the whole sequence's length count from its first token on, as it does with our own cache.
+    """Call a rotary module's `forward` so that it scales for `length` tokens, even on the first few of them.
 
-    transformers takes the length from the greatest position, so the last one is added and then dropped.
+    Our own cache does the same. transformers takes the length from the greatest position, so the
+    sequence's last position is added, and its angles are then dropped.
     """
     with_last = nn.functional.pad(position_ids, (0, 1), value=length - 1)
     angles = forward(x, with_last, *rest, **named)

@@ -1,4 +1,8 @@
-"""RoPE and its scaling, from the terms of transformers to ours and back."""
+"""RoPE and its scaling, from the terms of transformers to ours and back.
+
+A scaling extends RoPE to longer texts, and transformers calls it a `rope_type`. The base is RoPE's θ.
+positions/frequencies.py has the formulas.
+"""
 
 import math
 from typing import Any
@@ -10,7 +14,7 @@ from minigpt.positions.scalings import Scaling
 from minigpt.settings import ModelSettings
 from minigpt.support.errors import UserError
 
-GLOBAL = "full_attention"
+GLOBAL = "full_attention"  # what transformers calls a layer that has no window
 # Those of our scalings that transformers can compute.
 FREQUENCY_SCALINGS = ("none", "linear", "ntk", "dynamic", "yarn", "ntk-by-parts", "llama3", "longrope")
 # For each rope_type that becomes the scaling of its name, our name for each of its options.
@@ -28,6 +32,7 @@ OPTIONS: dict[str, dict[str, str]] = {
 }
 ORIGINAL_LENGTH = "original_max_position_embeddings"
 HAVE_ORIGINAL_LENGTH = ("yarn", "llama3", "longrope")
+# A model that transformers runs (wrapped.py) takes our scalings only if its RoPE has no other keys.
 KNOWN_KEYS = {
     "rope_type",
     "type",
@@ -38,13 +43,14 @@ KNOWN_KEYS = {
     "mscale_all_dim",
     ORIGINAL_LENGTH,
 }.union(*OPTIONS.values())
-# The length on the model card, for a family and the length in its config.json. Qwen3 adds room for a prompt.
+# Qwen3's config.json adds room for a prompt to the length on its model card. We go by the card, so this
+# gives its length for a `model_type` and a stated length.
 CARD_LENGTHS = {("qwen3", 40_960): 32_768, ("qwen3_moe", 40_960): 32_768}
-EXACT_LENGTH = "max_position_embeddings_is_exact"  # a key with which an export is spared that correction
+EXACT_LENGTH = "max_position_embeddings_is_exact"  # an export sets this key to prevent that correction
 
 
 def global_rope(config: Any) -> dict[str, Any]:
-    """Return a config's RoPE parameters, or none.
+    """Return a config's RoPE parameters, which are empty if it has no RoPE.
 
     Gemma 3 and OLMo 3 have some for each kind of layer. A scaling changes only those of the global layers.
     """
@@ -115,15 +121,17 @@ def write_rope(s: ModelSettings) -> dict[str, Any]:
     if r.dim < s.head_size:
         theta, scaling = _write_proportional(s, theta, scaling)
     length = max(s.context, round(r.factor * r.train_length))
-    if scaling.get("rope_type") == "dynamic":  # it takes this for L. To the others it is only a stated limit
+    # `dynamic` reads max_position_embeddings as the training length. To the others it is only a stated limit.
+    if scaling.get("rope_type") == "dynamic":
         length = r.train_length
     return {"max_position_embeddings": length, "rope_theta": theta, "rope_scaling": scaling or None}
 
 
 def _write_scaling(scaling: Scaling, r: RopeParameters) -> dict[str, Any]:
-    """Return the `rope_scaling` of config.json, which is empty where the base says it all."""
+    """Return the `rope_scaling` of config.json, which is empty if `rope_theta` alone is enough."""
     rope_type, options = scaling.name, scaling.options
-    if rope_type in ("none", "ntk") or (rope_type == "dynamic" and r.dim == 2):  # one pair has no base
+    # `dynamic` changes only the base, and a single pair turns at θ⁰ whatever that is.
+    if rope_type in ("none", "ntk") or (rope_type == "dynamic" and r.dim == 2):
         return {}
     if rope_type == "ntk-by-parts":
         rope_type, options = "yarn", options | {"amplitude": 1.0}
@@ -143,7 +151,10 @@ def _write_scaling(scaling: Scaling, r: RopeParameters) -> dict[str, Any]:
 
 
 def _read_proportional(rope: dict[str, Any], head_dim: int) -> dict[str, Any]:
-    """`proportional` keeps a head's fastest pairs, which are those of a smaller head at a lower base."""
+    """Return our settings for the type `proportional`, which rotates only a head's fastest pairs.
+
+    Those have the frequencies of a smaller head at a lower base, which is our `rope_fraction`.
+    """
     fraction = 2 * _rotated_pairs(rope.get("partial_rotary_factor", 1), head_dim) / head_dim
     settings = {"rope_theta": rope["rope_theta"] ** fraction, "rope_fraction": fraction}
     if rope.get("factor", 1) != 1:

@@ -1,4 +1,8 @@
-"""The tokenizer's files in a checkpoint."""
+"""Read the tokenizer's files of a Hugging Face checkpoint, and write those of an export.
+
+`backend` is a tokenizer of the `tokenizers` library, which our `Tokenizer` wraps. A tokenizer's `origin`
+holds what else its checkpoint stated, and is None if it is not pretrained. data/tokenizer.py has both.
+"""
 
 import json
 from contextlib import suppress
@@ -25,7 +29,7 @@ from minigpt.support.errors import Damaged, UserError
 from minigpt.support.files import as_json, read_json
 
 TOKEN_IDS = ("bos_token_id", "eos_token_id", "pad_token_id")
-COMPANIONS = (
+COMPANIONS = (  # the files that go unchanged from a checkpoint into an export
     "generation_config.json",
     "tokenizer_config.json",
     "special_tokens_map.json",
@@ -63,7 +67,8 @@ def read_tokenizer(source: str, folder: Path, config: Any) -> Tokenizer:
             )
         spec = json.loads(converted.to_str())
     try:
-        # Text-only Gemma 3 names an image token past its last embedding. No text gives a special token.
+        # Text-only Gemma 3 names an image token past its last embedding. Such a special token can be
+        # dropped, since no text is encoded as one.
         added = spec.get("added_tokens", [])
         spec["added_tokens"] = [token for token in added if token["id"] < vocab_size or not token["special"]]
         backend = parsed(json.dumps(spec))
@@ -94,7 +99,7 @@ def read_tokenizer(source: str, folder: Path, config: Any) -> Tokenizer:
 
 
 def _source_rope(config: Any) -> dict[str, Any] | None:
-    """Return what an export must know of the RoPE that it began with. Only our own model is exported."""
+    """Return the checkpoint's RoPE keys and lengths, or None if it is of a kind that we never export."""
     settings = read_settings(config)
     if settings is None:
         return None
@@ -116,7 +121,10 @@ def _their_tokenizer(folder: Path) -> Any:
 
 
 def _start_token(folder: Path, backend: tokenizers.Tokenizer, config: Any) -> str | None:
-    """Return the token that goes before a document, or else after one, unless one has a usual name."""
+    """Return the checkpoint's beginning-of-text token, or else its end-of-text token.
+
+    None leaves the choice to `Tokenizer`, as when a special token has one of the names in START_TOKENS.
+    """
     special = _special_tokens(backend)
     if not set(START_TOKENS).isdisjoint(special.values()):
         return None
@@ -135,7 +143,7 @@ def _special_tokens(backend: tokenizers.Tokenizer) -> dict[int, str]:
 
 
 def _end_ids(config: Any, files: dict[str, str]) -> list[int]:
-    """As in transformers, generation_config.json overrules config.json on where a text ends."""
+    """Return the ids that end a text. As in transformers, generation_config.json overrules config.json."""
     stated = None
     with suppress(KeyError, ValueError, TypeError, RecursionError):
         stated = json.loads(files["generation_config.json"])["eos_token_id"]
@@ -143,7 +151,7 @@ def _end_ids(config: Any, files: dict[str, str]) -> list[int]:
 
 
 def _ids(config: Any, key: str) -> list[int]:
-    """A model with a vision tower may state a token's id at either level of its config."""
+    """Return the ids under a key. A model that also reads images may state them in its text config."""
     return _as_list(getattr(config, key, None)) or _as_list(getattr(config.get_text_config(), key, None))
 
 
@@ -217,7 +225,7 @@ def _tokenizer_config(tokenizer: Tokenizer, backend: tokenizers.Tokenizer, famil
             config[key.removesuffix("_id")] = special[token]
     config.update(
         tokenizer_class="PreTrainedTokenizerFast",  # a family's own class would rebuild the pipeline
-        split_special_tokens=not origin,  # as in minigpt, their spelling in a text is ordinary text
+        split_special_tokens=not origin,  # as in minigpt, a "<|start|>" in a text is ordinary text
         clean_up_tokenization_spaces=False,
         model_input_names=["input_ids", "attention_mask"],
     )

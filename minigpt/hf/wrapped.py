@@ -1,6 +1,7 @@
 """Any causal model that ours cannot compute, run by transformers behind the interface of `LanguageModel`.
 
-Here `network` is always the model of transformers.
+Here `network` is always the model of transformers. A family is its `model_type`, and a scaling extends its
+RoPE to longer texts. The length 1× is the context that it was trained at.
 """
 
 import copy
@@ -22,8 +23,8 @@ from minigpt.support.devices import require_memory
 from minigpt.support.errors import UserError, warn
 
 LENGTH_KEYS = ("max_position_embeddings", "max_seq_len", "seq_length", "context_length")
-USUAL_LENGTH = 2048
-# In these families the rotations or biases end, as a learned table does.
+USUAL_LENGTH = 2048  # assumed of a config that has none of those keys
+# These families compute their positions for a fixed length, so they end as a learned table does.
 HAVE_OTHER_TABLES = ("gptj", "codegen", "ctrl", "mpt")
 
 
@@ -33,7 +34,7 @@ class WrappedModel(LanguageModel):
     So hooks split it at its output layer. `hidden` runs it up to there, and `logits` runs the rest.
     """
 
-    is_split = True  # if its output layer cannot be run apart, the logits stand in for the hidden states
+    is_split = True  # `wrap` clears this if the split fails. The logits then stand in for the hidden states
 
     def __init__(self, network: Any) -> None:
         super().__init__()
@@ -47,6 +48,7 @@ class WrappedModel(LanguageModel):
         self._cache_keyword = "past_key_values"
         if "cache" in signature(network.forward).parameters:
             self._cache_keyword = "cache"
+        # Estimates of memory use this: what a layer holds for each query and key.
         self.floats_per_token_pair = 2  # the mask
         if network.config._attn_implementation == "eager":  # and without SDPA, the scores too
             self.floats_per_token_pair = 4 * self.settings.heads
@@ -61,7 +63,7 @@ class WrappedModel(LanguageModel):
 
     @property
     def blocks(self) -> nn.ModuleList:  # type: ignore[override]
-        """Each family has its own name for them, but they are always the largest list of modules."""
+        """The layers. Each family has its own name for them, but they are always the largest module list."""
         lists = [module for module in self._decoder().modules() if isinstance(module, nn.ModuleList)]
         return max(lists, key=lambda modules: sum(weight.numel() for weight in modules.parameters()))
 
@@ -101,8 +103,9 @@ class WrappedModel(LanguageModel):
         if cache is None:
             return self._run(ids, tokens, use_cache=False)[0]
 
-        # transformers' own cache grows in place. That of the first piece is copied, so that `rewind` can
-        # go back to it. Where there is none for the tokens so far, they are all read again.
+        # A "past" is transformers' own cache, and `cache.pasts` keeps two by their lengths: that after the
+        # first piece of input, and the latest. A past grows in place, so the first is copied before use, and
+        # `cache.rewind` can go back to it. With no past for the tokens so far, they are all read again.
         piece, _ = cache.next_piece(tokens)
         ids_so_far = cache.layer(0).extend("ids", ids)
         first_stop = min(cache.pasts, default=piece.stop)
@@ -164,7 +167,7 @@ class WrappedModel(LanguageModel):
         return self.network.get_output_embeddings().register_forward_pre_hook(hook)
 
     def _decoder(self) -> nn.Module:
-        """Return the network without its vision tower, if it has one."""
+        """Return the network without the part that reads images, if it has one."""
         if self.config is self.network.config:
             return self.network
         return self.network.get_decoder()
@@ -209,6 +212,7 @@ class WrappedModel(LanguageModel):
 def wrap(network: Any) -> WrappedModel:
     """Return the network as a `LanguageModel`, once a short trial has shown that it is a causal one."""
     model = WrappedModel(network).eval()
+    # The two rows differ only in their last token, so a causal model gives both the same logits before it.
     ids = torch.tensor([[3, 4, 5, 6], [3, 4, 5, 7]]) % len(model.tokens)
     logits = network(ids, use_cache=False).logits
     if logits.isnan().any():

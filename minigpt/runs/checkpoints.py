@@ -1,4 +1,7 @@
-"""A run's weights and checkpoints: safetensors files that are written atomically and carry checksums."""
+"""A run's weights and checkpoints: safetensors files that are written atomically and carry checksums.
+
+The `facts` of a file are the values in its header that are not tensors, such as the step.
+"""
 
 import json
 import zlib
@@ -19,13 +22,16 @@ from minigpt.support.errors import Damaged, UserError, warn
 from minigpt.support.files import write_atomically
 
 WEIGHTS = "model.safetensors"
-KEPT = 2  # checkpoints: the newest, and one to fall back on
+KEPT = 2  # how many checkpoints are kept: the newest, and one to fall back on
 
 Tensors = dict[str, torch.Tensor]
 
 
 def new_model(settings: Settings, vocab_size: int) -> Transformer:
-    """Build a model from the run's seed. Loading does so too, as a scheme may draw what it does not save."""
+    """Build a model from the run's seed.
+
+    Loading starts here too, since a position scheme may draw random values that it does not save.
+    """
     with seeded(torch.device("cpu"), settings.seed):
         return Transformer(settings, vocab_size, settings.seed)
 
@@ -76,7 +82,8 @@ def save_checkpoint(folder: Path, checkpoint: Checkpoint) -> None:
     path.parent.mkdir(exist_ok=True)
     write_tensors(path, tensors, {"step": checkpoint.step, "seconds": checkpoint.seconds})
     save_weights(folder, checkpoint)
-    # A later one can only be a damaged one that this run passed over. It must not push out a sound one.
+    # Count from this checkpoint. One of a later step can only be a damaged one that resuming passed over,
+    # and it must not push out a sound one.
     saved = _newest_first(folder)
     for older in saved[saved.index(path) + KEPT :]:
         older.unlink()
@@ -121,17 +128,19 @@ def write_tensors(path: Path, tensors: Tensors, facts: Json) -> None:
 
 def read_tensors(path: Path) -> tuple[Tensors, Json]:
     """Return the tensors and the facts of a file, once the checksums that it holds are seen to be right."""
-    # Read once, since training may replace the file. Not mapped, since Windows could then not delete it.
+    # The file is read only once, since training may replace it meanwhile. It is not memory-mapped, since
+    # Windows could then not delete it.
     content = path.read_bytes()
     try:
         tensors = load(content)
         # The library has no call for the metadata of bytes. The first 8 give the length of the header.
-        header = json.loads(content[8 : 8 + int.from_bytes(content[:8], "little")])
+        header_size = int.from_bytes(content[:8], "little")
+        header = json.loads(content[8 : 8 + header_size])
         facts = json.loads((header.get("__metadata__") or {}).get("minigpt", "{}"))
     except (SafetensorError, ValueError, KeyError) as error:
         raise Damaged(f"{path} is cut short or damaged") from error
     saved = {key: facts.pop(key) for key in ("crc32", "header_crc32") if key in facts}
-    if not saved.items() <= _checksums(tensors, facts).items():
+    if not saved.items() <= _checksums(tensors, facts).items():  # each one that the file has must match
         raise Damaged(f"{path} is damaged: its checksum is wrong")
     return tensors, facts
 

@@ -1,5 +1,7 @@
 """A run folder: its record, settings, tokenizer and text. Nothing in it is ever executed or unpickled.
 
+A run is one training of one model, and its record is its config.json. A sketch (data/overlap.py) holds hashes
+of a text, by which copies of it are known. A fine-tune's parent is the model that it started from.
 This module needs no torch. checkpoints.py reads and writes the weights.
 """
 
@@ -170,7 +172,10 @@ class Run:
         return migrations.text_as_it_was_read(self.record, settings, read) or read(settings, select)
 
     def trained_on(self, scored: str | None = None) -> TrainedOn:
-        """Return the text that must not be scored. `scored` is the source that is about to be."""
+        """Return sketches of the training text of the run and its parents, which must not be scored.
+
+        `scored` is the source that is about to be scored. It helps to find that text if sketches are missing.
+        """
         kept = [Sketch.load(self.folder / "trained-on", name) for name in self.record.trained_on]
         sketches = list(filter(None, kept))
         are_missing = not kept or None in kept
@@ -205,7 +210,7 @@ def fresh_folder(name: str) -> Path:
 
 
 def home_of(source: str, run: Run | None) -> Path:
-    """Return the folder that keeps a model's measurements. One that is not a run gets its own, in runs/."""
+    """Return the folder for a model's measurements: its run's, or else one in runs/ named after `source`."""
     if run:
         return run.folder
     return Path("runs", re.sub(r"[^\w.]+", "-", source)[-100:])

@@ -1,7 +1,9 @@
-"""This module brings what earlier releases stored into today's form. No other knows that there was a past.
+"""This module brings what earlier releases stored into today's form. No other needs to know of them.
 
 A record is migrated in memory as it is opened, and its file stays as it is. Two releases wrote format version
 1: the first, 042ba11, and the second, 6c6115c, which added keys. tests/releases has the files of both.
+A run's `reader` is 1 or 2 if that release read its text, and None if it was read as it is today.
+The scalings named here, such as `auto` and `peaks`, are in docs/positions.md. 1× is the training length, L.
 """
 
 import re
@@ -48,7 +50,8 @@ def read_run(path: Path) -> RunRecord:
         record.reader = record.reader or 1  # so that it is still known once the file is written again
     record.format_version = FORMAT_VERSION
     record.settings = current_settings(record.settings)
-    # A run of the built-in fox has no code of a user's, and the first release had no such scheme.
+    # fox is a built-in position scheme. A run must mean a user's scheme of that name if it has a hash of the
+    # user's code, or if it is from the first release, which had no built-in fox.
     if record.settings["pos"] == "fox" and (record.code_hash or record.reader == 1):
         warn(
             "this run has a scheme of your own named fox, as a built-in one now is. Register yours as my-fox."
@@ -60,11 +63,14 @@ def read_run(path: Path) -> RunRecord:
 def text_as_it_was_read(
     record: RunRecord, settings: Settings, read: Callable[[Settings, Selector], Corpus]
 ) -> Corpus | None:
-    """Try each way in which a run of version 1 may have read its text. Its hash tells which is right."""
+    """Try each way in which a run of version 1 may have read its text. Its hash tells which is right.
+
+    The result is None for a later run, or if no way gives that hash.
+    """
     if record.reader not in FORMER_SELECTORS:
         return None
     columns = [settings.text_column]
-    if record.reader == 1 and settings.text_column is None:  # it guessed, where today's reader asks
+    if record.reader == 1 and settings.text_column is None:  # that release guessed a column, where we ask
         columns += _columns_of(settings)
     for column in columns:
         with suppress(UserError), held_warnings():
@@ -92,7 +98,7 @@ def _columns_of(settings: Settings) -> list[str]:
 def _select_formerly(
     files_in: Callable[[str], list[Path]], name: str, settings: SourceSettings, _: bool
 ) -> Source:
-    """Version 1 pooled a folder's files, and passed over the compressed ones that it could not read."""
+    """Do as `select` did in version 1. It saw no splits in a folder, and could not read .zst or .lzma."""
     if not (Path(name).is_absolute() and Path(name).is_dir()):  # a corpus's name is never a path
         return select(name, settings, by_content=False)
     files = [path for path in files_in(name) if path.suffix.lower() not in (".zst", ".lzma")]
@@ -100,7 +106,7 @@ def _select_formerly(
 
 
 def _files_without_code(folder: str) -> list[Path]:
-    """The first release took no source code from a folder."""
+    """List a folder's files as the first release did, which took no source code."""
     files = visible_files(Path(folder))
     return [path for path in files if format_suffix(path) in TEXT_SUFFIXES and not is_metadata(path)]
 
@@ -156,7 +162,8 @@ def read_report(path: Path) -> Report:
     report = read_record(path, Report, "Run report again on the runs that it came from.")
     for run in report.runs:
         run.settings = current_settings(run.settings)
-        run.vocab_size = run.vocab_size or max(257, run.settings["vocab_size"])  # the size that was asked for
+        # If the report lacks the real size, take the one that was asked for. No BPE has under 257 tokens.
+        run.vocab_size = run.vocab_size or max(257, run.settings["vocab_size"])
         for measurement in run.measurements:
             update_measurement(measurement, run.settings)
     for model in report.models:
@@ -170,7 +177,8 @@ def update_measurement(measurement: Json, settings: Json) -> None:
     measurement["format_version"] = FORMAT_VERSION
     if "precision" in measurement:
         return
-    # The rest is for the first release. Where it meant another method by a name, the two are never pooled.
+    # The rest is for the first release. Where it meant another method by a scaling's name, its rows are
+    # renamed, so that a report never averages the two methods.
     measurement.update(precision="fp32", start_token=False, text_hash=None, code_hash=None)
     for row in _scaled_rows(measurement):
         if "fixed_factor" not in row:  # a probe said so in its label alone
@@ -180,24 +188,27 @@ def update_measurement(measurement: Json, settings: Json) -> None:
         scaling = row["scaling"]
         if scaling == "auto" and row.get("resolved") == "tempered":
             _rename(measurement, "auto", "tempered")
-        # With no factor given, `dynamic` took n/L, and so counted the length twice.
+        # With no factor given, `dynamic` took n/L for n tokens, and so counted the length twice.
         has_own_factor = is_own_dynamic or row["fixed_factor"] or row.get("factor") == 1
         if scaling in ("dynamic", "dynamic+logn") and not has_own_factor:
             _rename(measurement, scaling, f"{scaling}, factor n/L")
 
 
 def keep_autos_apart(report: Report) -> None:
-    """In version 1, `auto` was `peaks` within 1× too. Beside today's, such results go by that name."""
+    """Rename version 1's results of `auto` to `peaks`, if the report also has today's results of `auto`.
+
+    Up to 1×, `auto` meant `peaks` in version 1, and it means `none` today.
+    """
     by_meaning = defaultdict(list)
     for model in report.runs + report.models:
-        for found in model.measurements:
-            for row in _scaled_rows(found):
-                is_within_1x = row.get("length", 0) <= found["training_length"]
-                if found["pos"] == "rope" and row["scaling"] == "auto" and is_within_1x:
-                    by_meaning[row.get("resolved")].append(found)
+        for measurement in model.measurements:
+            for row in _scaled_rows(measurement):
+                is_within_1x = row.get("length", 0) <= measurement["training_length"]
+                if measurement["pos"] == "rope" and row["scaling"] == "auto" and is_within_1x:
+                    by_meaning[row.get("resolved")].append(measurement)
     if "none" in by_meaning:
-        for found in by_meaning["peaks"]:
-            _rename(found, "auto", "peaks")
+        for measurement in by_meaning["peaks"]:
+            _rename(measurement, "auto", "peaks")
 
 
 def _scaled_rows(measurement: Json) -> Iterator[Json]:
@@ -236,13 +247,17 @@ def sweep_selectors(sweep: Path) -> list[Selector]:
 def former_forms(
     given: Json, parent: ModelSettings | None, settled: Callable[[Json, ModelSettings | None], Settings]
 ) -> Iterator[Settings]:
-    """Yield the other settings that version 1 may have given a sweep's run. `settled` gives today's."""
+    """Yield the other settings that version 1 may have given a sweep's run.
+
+    `given` is what the sweep asks for, and `parent` has the settings of the model that it fine-tunes, if any.
+    `settled(given, parent)` completes the settings as is done today.
+    """
     if given.get("rope_scaling") == "auto":  # it was a scaling even where there was nothing to extend
         for name in ("peaks", "tempered"):
             yield settled(given | {"rope_scaling": name}, parent)
     if parent is None:
         return
-    if parent.qk_norm and parent.context == 32_768:  # Qwen3's 1× was the length that it states
+    if parent.qk_norm and parent.context == 32_768:  # Qwen3's 1× was the 40,960 of its config.json
         yield settled(given, parent.replace(context=40_960))
     tuned = settled(given, parent)
     if tuned.layout.rope.scaling.name == "dynamic" and "rope_factor" not in given:

@@ -1,6 +1,8 @@
 """The JSON files that minigpt stores, as typed records. A file that does not fit its record is damaged.
 
 A record accepts its file in every format version, and migrations.py then brings it up to date.
+A run is one training of one model, and a sweep is a set of runs. A probe is a test of one ability of a model,
+and a scaling extends RoPE to longer texts.
 """
 
 from pathlib import Path
@@ -63,12 +65,12 @@ class RunRecord(Stored):
     parent: Parent | None = None
     hashes: Hashes
     versions: dict[str, str] = {}
-    began_in: str = "fp32"
-    code_hash: str | None = None
-    trained_on: list[str] = []
+    began_in: str = "fp32"  # the precision in which training began
+    code_hash: str | None = None  # of the user's own position scheme or scaling
+    trained_on: list[str] = []  # the files in trained-on/, which hold hashes of the training text
     start_token: str
-    token_origin: Json | None = None
-    reader: int | None = None  # migrations.py alone reads and sets this
+    token_origin: Json | None = None  # a pretrained parent's `Origin`, of data/tokenizer.py
+    reader: int | None = None  # which earlier release read the text. migrations.py alone uses this
 
 
 class Summary(Record):
@@ -100,8 +102,8 @@ class Row(Scaled):
     length: int
     factor: Number
     loss: Number
-    ppl: Number
-    bpb: Number
+    ppl: Number  # perplexity
+    bpb: Number  # bits per byte
     ratio: Number = None
     accuracy: Number = None
 
@@ -168,7 +170,7 @@ Measurement = Annotated[Json, AfterValidator(_checked_measurement)]
 
 
 class Weights(Stored):
-    """A results.json says which weights it measured. A report leaves this out."""
+    """The keys by which a results.json says which weights it measured. A report leaves them out."""
 
     model: str
     run_id: str | None
