@@ -36,10 +36,10 @@ def main(argv: list[str] | None = None) -> int:
             return 0
         except Interrupted as stop:
             note(str(stop))
-            return 128 + stop.signal
+            return 128 + stop.signal  # as a shell reports a process that this signal ended
         except KeyboardInterrupt:
             note("Stopped.")
-            return 130
+            return 130  # 128 + SIGINT
         except UserError as error:
             note(f"error: {error}")
         except OSError as error:

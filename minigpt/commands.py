@@ -33,7 +33,7 @@ Benchmark = Literal["step", "attention", "decode", "memory", "startup", "prepare
 
 class Command(Checked):
     def check(self) -> None:
-        """The function that gets the flags checks them together, `train` after it has read the config."""
+        """Check nothing yet. The function that gets the flags checks them, `train` with its config file."""
 
     def given(self, group: type[Checked]) -> dict[str, Any]:
         """The flags of this group that were typed. They override a config even if they repeat a default."""
@@ -57,7 +57,7 @@ class Train(Command, OwnCode, Settings):
 
     def run(self) -> None:
         run = minigpt.train(self.config, resume=self.resume, **self.given(Settings))
-        if os.environ.get("RANK", "0") != "0":
+        if os.environ.get("RANK", "0") != "0":  # under torchrun, only the first process prints
             return
         metrics = run.summary
         is_task = "val_accuracy" in metrics
@@ -91,7 +91,10 @@ class MeasureCommand(ModelCommand):
     def measure(
         self, function: Callable[..., Any], options: type[Checked], *others: str, **shown: bool
     ) -> None:
-        """Results that could not be saved are printed all the same, before the error."""
+        """Call `function` with the flags of `options`, and print its results. `shown` goes to `summary`.
+
+        Results that could not be saved are printed all the same, before the error.
+        """
         results = None
         try:
             results = function(self.model, *others, **self.given(options))
@@ -266,7 +269,7 @@ class Bench(Command):
 def run_command(name: str, words: list[str]) -> None:
     """Run the command whose class has this name, with the flags in `words`."""
     command = parse(globals()[name.capitalize()], _with_out_after_resume(words), launcher(name))
-    if isinstance(command, Train | ModelCommand) and command.scheme_file:  # a sweep runs its own
+    if isinstance(command, Train | ModelCommand) and command.scheme_file:  # a sweep runs the file itself
         from minigpt.positions.own_code import run_scheme_file
 
         run_scheme_file(command.scheme_file)

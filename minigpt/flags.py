@@ -20,8 +20,8 @@ UNSPLIT = ("text", "grid", "baseline", "models")  # lists whose items may hold c
 class Positional(NamedTuple):
     """Marks a field that is given without a flag."""
 
-    name: str
-    nargs: str | None = None
+    name: str  # as the usage line shows it
+    nargs: str | None = None  # as in argparse
 
 
 class Parser(argparse.ArgumentParser):
@@ -30,10 +30,10 @@ class Parser(argparse.ArgumentParser):
 
 
 def parse(model: type[Flags], words: list[str], program: str) -> Flags:
-    """The model, filled from the words. `--help` prints the help and exits."""
+    """An instance of the pydantic `model`, filled from the words. `--help` prints the help and exits."""
     parser = Parser(program, usage="%(prog)s", description=model.__doc__, argument_default=argparse.SUPPRESS)
     flags = {}  # each field's name, by its flag
-    negations = {}  # such as --qk-norm, by --no-qk-norm
+    negations = {}  # the flag that each negation turns off, such as --qk-norm for --no-qk-norm
     for name, field in model.model_fields.items():
         match field.metadata:
             case [Positional(shown, nargs)]:
@@ -54,16 +54,16 @@ def parse(model: type[Flags], words: list[str], program: str) -> Flags:
         if not _is_flag(word) or word in ("-h", "--help"):
             positionals.append(word)
             continue
-        head, *attached = word.split("=", 1)
-        head = head.lower().replace("_", "-")
-        if head in negations and not attached:
-            head, attached = negations[head], ["false"]
-        if head not in flags:
+        flag_word, *attached = word.split("=", 1)  # `attached` holds the value after =, if any
+        flag_word = flag_word.lower().replace("_", "-")
+        if flag_word in negations and not attached:
+            flag_word, attached = negations[flag_word], ["false"]
+        if flag_word not in flags:
             raise unknown("flag", word.partition("=")[0], flags)
-        name = flags[head]
-        kind = model.model_fields[name].annotation
-        values = attached or _take_values(head, kind, words)
-        if get_origin(kind) is tuple:
+        name = flags[flag_word]
+        annotation = model.model_fields[name].annotation
+        values = attached or _take_values(flag_word, annotation, words)
+        if get_origin(annotation) is tuple:
             given[name] = given.get(name, []) + _list_items(name, values)
         else:
             [given[name]] = values
@@ -75,19 +75,19 @@ def _is_flag(word: str) -> bool:
     return bool(re.fullmatch(r"(?s)--?[A-Za-z][\w-]*(=.*)?|--", word))
 
 
-def _take_values(head: str, kind: Any, words: list[str]) -> list[str]:
+def _take_values(flag_word: str, annotation: Any, words: list[str]) -> list[str]:
     """Remove from the front of `words` those that belong to the flag before them."""
-    if kind is bool:
+    if annotation is bool:
         if words and words[0].lower() in ("true", "false"):
             return [words.pop(0)]
         return ["true"]
     values = []
     while words and not _is_flag(words[0]):
         values.append(words.pop(0))
-        if get_origin(kind) is not tuple:
+        if get_origin(annotation) is not tuple:
             break
-    if not values and get_origin(kind) is not tuple:
-        raise UserError(f"{head} needs a value. If that starts with a hyphen, write {head}=VALUE.")
+    if not values and get_origin(annotation) is not tuple:
+        raise UserError(f"{flag_word} needs a value. If that starts with a hyphen, write {flag_word}=VALUE.")
     return values
 
 

@@ -1,4 +1,8 @@
-"""The options of each command but `train`. A field is at once a flag, a keyword and a key of a sweep file."""
+"""The options of each command but `train`. A field is at once a flag, a keyword and a key of a sweep file.
+
+The string under a field is its text in `--help`. There, 1× is the training length, and a cell is one scaling
+at one length.
+"""
 
 import functools
 import inspect
@@ -68,11 +72,13 @@ class MeasureOptions(ModelOptions, SourceSettings):
     def check(self) -> None:
         if self.text and self.data is not None:
             raise UserError("--text and --data each say what to measure on. Keep one.")
+        # Of the options for reading, only --drop-unknown is allowed without --data.
         if self.data is None and self.reading.replace(drop_unknown=False) != SourceSettings():
             raise UserError("--text-column, --encoding and --max-data-mb describe --data. Give it too.")
 
     @property
     def reading(self) -> SourceSettings:
+        """The options that say how to read --data."""
         return SourceSettings(**self.part(SourceSettings))
 
 
@@ -175,7 +181,7 @@ class SweepOptions(OwnCode):
 
 
 def takes(options: type[Checked]) -> Callable[[Callable[..., Result]], Callable[..., Result]]:
-    """Callers give these options as keywords, and the function gets them as one argument, `options`."""
+    """A decorator. Callers give these options as keywords, and the function gets them as one, `options`."""
 
     def decorate(function: Callable[..., Result]) -> Callable[..., Result]:
         @functools.wraps(function)
@@ -184,7 +190,7 @@ def takes(options: type[Checked]) -> Callable[[Callable[..., Result]], Callable[
             return function(*arguments, **given, options=options(**chosen))
 
         # `help` and a notebook's completion show the keywords.
-        *own, last = inspect.signature(function).parameters.values()
+        *own, last = inspect.signature(function).parameters.values()  # the last is `options`
         keywords = [
             inspect.Parameter(name, last.KEYWORD_ONLY, default=field.default)
             for name, field in options.model_fields.items()

@@ -9,7 +9,7 @@ from minigpt.settings import Settings
 from minigpt.support.errors import UserError, errors_in, match_case, unknown
 from minigpt.support.files import PathLike, shipped
 
-LARGEST_FILE = 1_000_000
+LARGEST_FILE = 1_000_000  # bytes
 
 
 def preset_names() -> list[str]:
@@ -29,9 +29,10 @@ def read_config(
     pos: str | None = None,
     presets: dict[str, dict[str, Any]] | None = None,
 ) -> dict[str, Any]:
-    """The settings that a preset or a TOML file names. Its [scheme.NAME] table counts under that scheme.
+    """The settings in a preset or a TOML file.
 
-    `presets` are a sweep's own copies of the shipped ones.
+    A table [scheme.NAME] overrides the file's other keys if NAME is the positional scheme: `pos`, or else
+    the file's own, or else the default. `presets` are a sweep's own copies of the shipped ones.
     """
     if config is None:
         return {}
@@ -53,7 +54,10 @@ def read_config(
 
 
 def find_toml(name: PathLike, folder: Path, kind: str, file_kind: str) -> Path:
-    """The file of that name among those shipped in `folder`, or else the user's own."""
+    """The file of that name among those shipped in `folder`, or else the user's own.
+
+    `kind` and `file_kind` are what an error message calls a shipped file and a user's file.
+    """
     names = _names_in(folder)
     path = Path(name).expanduser()
     shipped_name = str(name)
@@ -73,7 +77,7 @@ def read_toml(path: Path) -> dict[str, Any]:
         raise UserError(f"{path} is over 1 MB, so it cannot be a file of settings. Text goes in --data.")
     raw = path.read_bytes()
     try:
-        # Windows saves UTF-16, or UTF-8 with a mark. JSON's rule tells them apart.
+        # Windows saves UTF-16, or UTF-8 with a byte order mark. JSON's detector tells them apart.
         return tomllib.loads(raw.decode(json.detect_encoding(raw)))
     except UnicodeDecodeError as error:
         raise UserError(f"{path} is not UTF-8 (byte {error.start}). Save it as UTF-8.") from error

@@ -12,7 +12,7 @@ class Probe(NamedTuple):
     title: str  # of its table in a report
     headline: str  # the metric in that table
     form: str  # the format of that metric
-    metrics: tuple[str, ...]  # all that `minigpt.results` keeps
+    metrics: tuple[str, ...]  # the keys of its rows that `minigpt.results` keeps
     item: str | None = None  # the key that tells its rows apart, besides the scaling and the length
     by_default: bool = True  # it runs when --probes names none
     # These two serve only the estimate of its time: roughly how many forward passes each of --samples takes

@@ -1,4 +1,8 @@
-"""The settings of a run. Each field is at once a flag of `train`, a keyword and a key of a config file."""
+"""The settings of a run. Each field is at once a flag of `train`, a keyword and a key of a config file.
+
+The string under a field is its text in `--help`. A scheme is a way to give the model positions, and a scaling
+adapts it to sequences longer than the training length, which is called 1× (docs/positions.md).
+"""
 
 import math
 from collections.abc import Mapping
@@ -27,7 +31,7 @@ from minigpt.support.validation import (
     shown,
 )
 
-TOKENS_AT_ONCE = 2**26  # in one batch, one task's examples, or one probe's windows
+TOKENS_AT_ONCE = 2**26  # the most tokens in one batch, one task's examples, or one probe's windows
 Device = Annotated[str, any_case("auto", "cpu", "cuda", "mps")]
 Source = Annotated[str, any_case("sotu", "sympy-source")]
 Switch = Literal["auto", "on", "off"]
@@ -135,7 +139,7 @@ class ModelSettings(Checked):
 
     @property
     def mlp_size(self) -> int:
-        return self.mlp_dim or 32 * math.ceil(self.dim / 12)
+        return self.mlp_dim or 32 * math.ceil(self.dim / 12)  # 8/3 of dim, rounded up to a multiple of 32
 
     @property
     def original_context(self) -> int:
@@ -144,16 +148,19 @@ class ModelSettings(Checked):
     def trunk_parameters(self, vocab_size: int) -> int:
         """The number of weights, without the scheme's own."""
         qkv = (self.heads + 2 * self.key_heads) * self.head_size
+        # A block has qkv, attention's output, the three matrices of SwiGLU, and the gains of two norms.
         block = self.dim * (qkv + self.heads * self.head_size + 3 * self.mlp_size + 2)
         if self.qk_norm:
             block += 2 * self.head_size
         if self.qkv_bias:
             block += qkv
         tables = 1 if self.tie_embeddings else 2
-        return self.layers * block + self.dim + tables * vocab_size * self.dim
+        final_norm = self.dim
+        return self.layers * block + final_norm + tables * vocab_size * self.dim
 
     @cached_property
     def layout(self) -> Layout:
+        """What a scheme is told about the model. Settings that the scheme cannot take are refused here."""
         rope = RopeSettings(
             dim=2 * round(self.rope_fraction * self.head_size / 2),
             theta=self.rope_theta,
@@ -182,7 +189,10 @@ class ModelSettings(Checked):
         )
 
     def check_positions(self) -> Self:
-        """Refuse now what `layout` would refuse later. This needs the scheme's code, which a report lacks."""
+        """Refuse now what `layout` would refuse later.
+
+        It is not part of `check`, since it needs the scheme's code, and a report reads settings without that.
+        """
         _ = self.layout
         return self
 
@@ -196,7 +206,11 @@ class ModelSettings(Checked):
         return self.rope_scaling in ("none", "auto")
 
     def resolved(self, scaling: str | Scaling, length: float = math.inf) -> Scaling:
-        """The scaling that a name means at this length. `auto` only extends plain RoPE past 1×."""
+        """The scaling that a name means at this length.
+
+        `auto` means the model's own scaling, if it has one. Otherwise it means `BEST_UNTUNED` for RoPE
+        past 1×, and no scaling anywhere else.
+        """
         if not isinstance(scaling, str):
             return scaling
         name = as_registered(scaling)
@@ -345,7 +359,9 @@ class Settings(SessionSettings, RecipeSettings, DataSettings, ModelSettings):
                     f"settings have no sections but [scheme.NAME]. Remove the [{key}] line and keep its keys."
                 )
         values = super().typed(given)
-        if "pos" in values:  # only here, since a stored run's "NoPE" is a scheme of its user's own
+        # Other spellings of a scheme are mended only in what a user types. In a stored run, a name such as
+        # "NoPE" is that of the user's own scheme.
+        if "pos" in values:
             values["pos"] = scheme_name(values["pos"])
         return values
 
@@ -362,7 +378,7 @@ class Settings(SessionSettings, RecipeSettings, DataSettings, ModelSettings):
             self._require("data", "text with --copy-drill or --repeats", not self.data.startswith("task:"))
 
 
-SESSION = set(SessionSettings.model_fields)
+SESSION = set(SessionSettings.model_fields)  # the settings that may change when a run is resumed
 EXECUTION = SESSION - {"precision"}  # the settings that change nothing in what a run learns
 
 
@@ -372,6 +388,7 @@ def default_settings() -> dict[str, Any]:
 
 
 def require_few_tokens(count: int, length: int, *flags: str) -> None:
+    """Refuse `count` sequences of this length if they are too many tokens. `flags` are those to lower."""
     if count * length > TOKENS_AT_ONCE:
         raise UserError(
             f"{count:,} sequences of {length:,} tokens are past the limit of {TOKENS_AT_ONCE:,} tokens at "

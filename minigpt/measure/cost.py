@@ -1,7 +1,7 @@
-"""What work on a model costs, and how long work is announced, followed and taken up after an interruption.
+"""The cost of work on a model. Long work is announced, shows its progress, and survives an interruption.
 
-Costs are counted in floating-point operations. One real pass turns them into seconds. A sweep's dry run
-counts in the same way.
+Costs are counted in floating-point operations, and timing one real pass turns them into seconds. A sweep's
+dry run counts in the same way.
 """
 
 import json
@@ -24,16 +24,16 @@ from minigpt.support.errors import Damaged, note, warn
 from minigpt.support.files import read_json, write_atomically
 from minigpt.support.tables import duration, table
 
-QUICK = 3e11  # operations. Less is over in seconds, and is neither announced nor kept
-TIMED = 1.5e11  # the most operations that the timed pass may take
-SCORED = 0.25  # the share of its tokens that go through the output layer
+QUICK = 3e11  # work of fewer operations is over in seconds, and is neither announced nor kept
+TIMED_FLOPS = 1.5e11  # the most operations that the timed pass may take
+SCORED_SHARE = 0.25  # the share of the timed pass's tokens that go through the output layer
 HOUR = 3600
 
 
 class Passes(NamedTuple):
     """Some forward passes over sequences of one length."""
 
-    times: float
+    times: float  # how many sequences are read
     length: int
     scored: float = 0  # how many tokens of each go through the output layer
     calls: float = 0  # how many calls they take, if they are so short that a call's own cost counts
@@ -41,6 +41,7 @@ class Passes(NamedTuple):
     def flops(self, s: ModelSettings, vocab_size: int) -> int:
         """Two operations for each weight that a token meets, and for each dimension of each key."""
         attention = s.layers * max(s.dim, s.heads * s.head_size) * self.length  # causal, so half is skipped
+        # The trunk is the model without its token table and its output layer.
         trunk = self.length * (s.trunk_parameters(vocab_size=0) + attention)
         return round(2 * self.times * (trunk + self.scored * vocab_size * s.dim))
 
@@ -50,7 +51,7 @@ class Part(NamedTuple):
 
     compute: Callable[[], dict[str, Any]]  # it returns what JSON can hold, and perhaps arrays
     passes: list[Passes]  # roughly what it runs
-    is_timing: bool = False  # if so, no progress bar may slow its layers
+    is_timing: bool = False  # whether it measures speed, so that no progress bar may slow its layers
 
 
 def fastest_time(action: Callable[[], object]) -> float:
@@ -76,22 +77,24 @@ class Work:
     def _flops(self, passes: Passes) -> int:
         return passes.flops(self.model.settings, len(self.model.tokens))
 
-    def _left(self) -> list[str]:
+    def _parts_left(self) -> list[str]:
         return [name for name in self.parts if name not in self.kept]
 
     def estimate(self) -> dict[str, Any]:
         """The time of each part that is left, and of them all. This is what --dry-run returns."""
-        self._time(1, 2)  # the first pass may build the kernels
-        seconds_per_call = self._time(1, 2)
+        self._time_pass(1, 2)  # the first pass may build the kernels
+        seconds_per_call = self._time_pass(1, 2)
         # The timed batch is like the longest of the work, but small enough to be over soon.
-        tokens = int(np.clip(TIMED / self._flops(Passes(1, 1, SCORED)), 64, 4096))
+        flops_per_token = self._flops(Passes(1, 1, SCORED_SHARE))
+        tokens = int(np.clip(TIMED_FLOPS / flops_per_token, 64, 4096))
         longest = max((p.length for part in self.parts.values() for p in part.passes), default=1)
         length = min(longest, tokens, self.model.max_length or 2048, 2048)
         rows = tokens // length
-        seconds_per_flop = self._time(rows, length) / self._flops(Passes(rows, length, SCORED * length))
+        timed_flops = self._flops(Passes(rows, length, SCORED_SHARE * length))
+        seconds_per_flop = self._time_pass(rows, length) / timed_flops
 
         plan: list[dict[str, Any]] = []
-        for name in self._left():
+        for name in self._parts_left():
             passes = self.parts[name].passes
             seconds = self.flops[name] * seconds_per_flop + sum(p.calls for p in passes) * seconds_per_call
             tokens = round(sum(p.times * p.length for p in passes))
@@ -101,11 +104,11 @@ class Work:
         return {"plan": plan, "seconds": total, "device": str(self.model.device), "advice": advice}
 
     @torch.inference_mode()
-    def _time(self, rows: int, length: int) -> float:
+    def _time_pass(self, rows: int, length: int) -> float:
         """The seconds of one real pass over a batch of this shape."""
         model = self.model
         ids = torch.ones(rows, length, dtype=torch.long, device=model.device)
-        first = int((1 - SCORED) * length)
+        first = int((1 - SCORED_SHARE) * length)
         # Reading the sum waits for a GPU.
         return fastest_time(
             lambda: token_losses(model, model.hidden(ids)[:, first:], ids[:, first:]).sum().item()
@@ -122,7 +125,7 @@ class Work:
         folder = unfinished_folder()
         paths = {name: folder / f"{number}.json" for number, name in enumerate(self.parts)}
         for name, path in paths.items():
-            with suppress(Damaged):
+            with suppress(Damaged):  # a part whose file is missing or damaged is left to do
                 self.kept[name] = read_json(path)
         self._announce()
         try:
@@ -141,7 +144,7 @@ class Work:
     def _announce(self) -> None:
         """Say what is left to do and how long it will take."""
         estimate = self.estimate()
-        to_do = "; ".join(self._left())
+        to_do = "; ".join(self._parts_left())
         if self.kept:
             to_do += f" ({len(self.kept)} more are kept from an earlier try)"
         note(f"To do: {to_do}.\nThat takes about {duration(estimate['seconds'])} on {self.model.device}.")
@@ -157,20 +160,20 @@ class Work:
         end = 0  # where the bar will stand after the present part, whose cost is only an estimate
 
         def after_layer(block: object, inputs: object, output: Any) -> None:
-            if isinstance(output, tuple | list):  # as some layers of transformers return
+            if isinstance(output, tuple | list):  # some layers of transformers return the states first
                 output = output[0]
             flops = self._flops(Passes(*output.shape[:2])) // len(blocks)
             bar.update(min(flops, end - bar.n))
 
         with tqdm(
-            total=sum(self.flops[name] for name in self._left()),
+            total=sum(self.flops[name] for name in self._parts_left()),
             bar_format="{desc} {percentage:3.0f}%|{bar}| {elapsed} so far, {remaining} left",
             mininterval=1 if sys.stderr.isatty() else 30,  # a log keeps every update
             miniters=0,
             smoothing=0,
             leave=False,
         ) as bar:
-            for name in self._left():
+            for name in self._parts_left():
                 end += self.flops[name]
                 bar.set_description_str(name, refresh=False)
                 with ExitStack() as hooks:

@@ -4,6 +4,9 @@ Every command takes the same steps. It opens the model and chooses the text (sub
 lengths (plan.py), estimates the work or does it (cost.py), and saves the results. `Measurement` takes them in
 that order, and a command brings only the parts of its work and the form of its results. `inspect` is over in
 moments and has texts of its own, so it takes the first step and the last.
+
+A series is a scaling, perhaps with a fixed factor. A cell is a series at one length.
+1× is the training length.
 """
 
 from collections.abc import Callable, Iterable, Sequence
@@ -37,7 +40,7 @@ class Results(Displayed):
     how_to_shorten: str  # the advice for work that would take long
 
     def files(self) -> dict[str, bytes | str]:
-        """The content of each file, by name. results.json comes first, since it marks the rest as ours."""
+        """The content of each file, by name. results.json is first, since it shows who wrote the rest."""
         return {RESULTS: as_json(self)}
 
     def save(self, folder: Path | None) -> None:
@@ -64,12 +67,15 @@ SomeResults = TypeVar("SomeResults", bound=Results)
 
 
 class Measurement(Subject):
-    """A model with its text, its series and its lengths. Making one refuses a request that cannot be met."""
+    """A model with its text, its series and its lengths. A request that cannot be met is refused here."""
 
     def __init__(
         self, given: Model, options: MeasureOptions, compared: Sequence[Model] = (), reads_text: bool = True
     ) -> None:
-        """`compared` holds all models of a comparison. Without `reads_text`, no document limits lengths."""
+        """`compared` holds all the models of a comparison, this one included.
+
+        `reads_text` is false if the work makes its own sequences, so that short documents do not limit it.
+        """
         super().__init__(given, options)
         self.options = options
         self.data = self.choose_text(options, compared)
@@ -81,11 +87,11 @@ class Measurement(Subject):
         self._refuse_the_impossible()
 
     def _refuse_the_impossible(self) -> None:
-        """Refuse a scaling that the model lacks, and a length that would be run but has no room."""
+        """Refuse a scaling that the model lacks, and a length that would be run but is too long."""
         for series in self.series:
-            self.model.scaled(series.name)  # which raises the error
+            self.model.scaled(series.name)  # this raises an error if the model lacks the scaling
         for length in reversed(self.lengths):
-            if self.model.why_too_long(length):
+            if self.model.why_too_long(length):  # it is never run, and the results say why
                 continue
             if self.data.task and length > LONGEST:
                 raise UserError(f"a task has at most {LONGEST:,} tokens, not {length:,}. Lower --lengths.")
@@ -96,7 +102,8 @@ class Measurement(Subject):
         """The training length, halved until the documents and the memory allow it."""
         length, sizes = self.settings.context, self.data.sizes
         if reads_text and sizes.max() < length:
-            # One unusually long document would give few targets, so half of the text must have room.
+            # One unusually long document would give few targets, so the documents that are long enough
+            # must hold half of the text.
             while length > 2 and sizes[sizes >= length].sum() < sizes.sum() / 2:
                 length //= 2
         while length > 2 and not self.fits_in_memory(length):
@@ -105,17 +112,17 @@ class Measurement(Subject):
 
     def _fit_default_lengths(self) -> None:
         """Leave out the lengths that the memory cannot hold or, if 1× is out of reach, shorten them all."""
-        usual = self.lengths
+        planned = self.lengths
         if self.base_length == self.settings.context:
-            self.lengths = [n for n in usual if self.model.why_too_long(n) or self.fits_in_memory(n)]
+            self.lengths = [n for n in planned if self.model.why_too_long(n) or self.fits_in_memory(n)]
         else:
-            halvings = [str(max(1, self.base_length // 2**times)) for times in range(len(usual))]
+            halvings = [str(max(1, self.base_length // 2**times)) for times in range(len(planned))]
             shorter = self.options.replace(lengths=halvings)
             # As in a comparison, the model then has only the scalings that were named, or else its own.
             own_series, self.lengths = plan_request(self.settings, shorter, in_comparison=True)
             if not self.options.factor:  # the default scalings would have nothing to extend
                 self.series = own_series
-        if self.lengths != usual:
+        if self.lengths != planned:
             self.notes.append(
                 f"the lengths end at {self.lengths[-1]:,} tokens, since the text or the memory allows no more"
             )
@@ -130,8 +137,9 @@ class Measurement(Subject):
     ) -> SomeResults:
         """Do the parts of the work and save the results or, under --dry-run, only estimate their time.
 
-        `assemble` turns what the parts return, by name, into results. `request` holds whatever else tells
-        this measurement from another of the same model, text and cells. `out` is the checked --out.
+        `assemble` turns what the parts return, by name, into results. `request` is hashed into the names of
+        folders: it holds whatever tells this measurement from another of the same model, text and cells.
+        `out` is the folder that `free_out_folder` returned.
         """
         work = Work(self.model, parts, results_class.how_to_shorten)
         with precision(self.model.device, self.options.precision == "bf16"):
@@ -147,9 +155,11 @@ class Measurement(Subject):
     def _unfinished_folder(self, request: list[Any]) -> Path:
         """The folder in which finished parts wait for the rest. Only the very same work shares it."""
         options = self.options.replace(out=None, device=str(self.model.device))
-        model = checksum(self.model.state_dict()), repr(self.settings), self._code_hash()
+        model_identity = checksum(self.model.state_dict()), repr(self.settings), self._code_hash()
         return (
-            cache_folder() / "unfinished" / digest(model, self.data.store.fingerprint, repr(options), request)
+            cache_folder()
+            / "unfinished"
+            / digest(model_identity, self.data.store.fingerprint, repr(options), request)
         )
 
     def _code_hash(self) -> str | None:
@@ -166,7 +176,7 @@ class Measurement(Subject):
                 [self.tokenizer.decode(store.document(i).tolist()) for i in range(store.documents)]
             )
         source, run = self.model.source, self.run
-        if not self.home:
+        if not self.home:  # the model came as an object, and may differ from what is stored
             source, run = f"{source} (as loaded)", None
         return {
             "format_version": FORMAT_VERSION,

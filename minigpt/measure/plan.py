@@ -1,4 +1,9 @@
-"""What a request asks to be measured: its lengths, and its scalings with their factors."""
+"""What a request asks to be measured: its lengths, and its scalings with their factors.
+
+A scaling adapts a model's positions to longer sequences (positions/scalings.py), and its factor says how many
+times longer. 1×, typed as 1x, is the training length. The scaling `auto` stands for one that depends on the
+length (`ModelSettings.resolved`).
+"""
 
 import math
 import re
@@ -11,9 +16,9 @@ from minigpt.positions.scalings import AUTO, Scaling
 from minigpt.settings import ModelSettings
 from minigpt.support.errors import UserError
 
-LENGTHS = ("1x", "2x", "4x", "8x", "16x")
+LENGTHS = ("1x", "2x", "4x", "8x", "16x")  # the default of `evaluate`
 PROBED_LENGTHS = LENGTHS[:3]
-SAME_TARGETS = 8192  # how many targets the protocol of that name scores by default
+SAME_TARGETS = 8192  # how many tokens the protocol same-targets scores by default (protocols.py)
 
 
 class Cell(NamedTuple):
@@ -56,7 +61,11 @@ def label(scaling: str, factor: float | None, pos: str = "rope") -> str:
 
 
 def as_trained(settings: ModelSettings, train_length: int | None) -> ModelSettings:
-    """The settings under --train-length. Scalings extend from it, unless the model's own states a length."""
+    """The settings with --train-length as their training length.
+
+    Scalings then extend from that length. A model with a scaling of its own keeps any original context
+    that it states.
+    """
     if train_length in (None, settings.context):
         return settings
     if settings.is_unscaled:
@@ -73,7 +82,7 @@ def plan_request(
     """The series and the lengths that `evaluate` or `probe` measures, with the defaults filled in.
 
     A scaling that the model cannot take is refused, but in a comparison of models it is left out.
-    `window` is the model's form of that scaling, or None if it has only scalings that change frequencies.
+    `window` is the model's name for the scaling that hides far tokens, or None if it lacks that scaling.
     """
     settings = as_trained(settings, options.train_length)
     names = list(options.scalings)
@@ -143,5 +152,8 @@ def plan_lengths(lengths: Sequence[str | int], trained: int) -> list[int]:
 
 
 def default_stride(trained: int, longest: int) -> int:
-    """The stride of same-targets. No shorter length has a say, so adding one leaves the targets alone."""
+    """The default stride of same-targets: half of the training length, or of the longest if that is less.
+
+    The other lengths play no part, so adding a shorter one does not change which tokens are scored.
+    """
     return math.ceil(min(trained, longest) / 2)

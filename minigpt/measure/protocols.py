@@ -1,4 +1,8 @@
-"""Which tokens are scored, and with how much context. No window ever spans two documents."""
+"""The protocols: which tokens are scored, and with how much context. docs/evaluation.md compares them.
+
+A target is a token whose prediction is scored. A window is a stretch of tokens that the model reads in one
+pass, and it never spans two documents.
+"""
 
 import bisect
 import itertools
@@ -27,7 +31,7 @@ class Windows:
 
     make: Callable[[int, int], Window]  # from a document, and the window's number within it
     starts: list[int]  # the number of windows before each document, and then in all
-    targets: int
+    targets: int  # in all windows together
 
     def __len__(self) -> int:
         return self.starts[-1]
@@ -41,11 +45,15 @@ class Windows:
 
 
 def same_targets(store: TokenStore, length: int, longest: int, span: int) -> Windows:
-    """Windows that score spans with `longest` tokens of room. Only their context depends on `length`."""
-    firsts, sizes = _documents(store)
+    """Windows whose targets are the same at every `length`, so that only their context differs.
+
+    Each scores `span` targets. It ends at least `longest` tokens into its document, so that a window of
+    the longest length fits there too.
+    """
+    offsets, sizes = _documents(store)
 
     def window(document: int, number: int) -> Window:
-        return Window(document, firsts[document] + longest + number * span, length, span)
+        return Window(document, offsets[document] + longest + number * span, length, span)
 
     counts = [len(range(longest, size + 1, span)) for size in sizes]
     return Windows(window, [0, *itertools.accumulate(counts)], sum(counts) * span)
@@ -53,14 +61,15 @@ def same_targets(store: TokenStore, length: int, longest: int, span: int) -> Win
 
 def sliding(store: TokenStore, length: int, stride: int) -> Windows:
     """Windows a stride apart. Each scores the targets that no earlier one has, so all count once."""
-    firsts, sizes = _documents(store)
+    offsets, sizes = _documents(store)
 
     def window(document: int, number: int) -> Window:
         start = number * stride
         end = min(start + length, sizes[document])
-        done = start - stride + length if number else 0  # where the window before it ended
-        return Window(document, firsts[document] + end, end - start, end - done)
+        previous_end = start - stride + length if number else 0
+        return Window(document, offsets[document] + end, end - start, end - previous_end)
 
+    # A document that is not empty has a first window, and one more for each stride that is left after it.
     counts = (min(size, 1) + len(range(length, size, stride)) for size in sizes)
     return Windows(window, [0, *itertools.accumulate(counts)], sum(sizes))
 
@@ -75,6 +84,7 @@ def at_most(windows: Windows, targets: int | None) -> list[Window]:
     total = windows.targets
     if targets is None or total <= targets:
         return list(windows)
+    # Take the middle window of each of `count` equal stretches, and raise `count` until they score enough.
     for count in itertools.count(math.ceil(targets * len(windows) / total)):
         chosen = [windows[(2 * i + 1) * len(windows) // (2 * count)] for i in range(count)]
         if sum(window.scored for window in chosen) >= targets:
@@ -103,12 +113,14 @@ def far_targets(store: TokenStore, window: Window, near: int, far: int) -> np.nd
     """
     first = max(int(store.offsets[window.document]), window.end + 1 - window.scored - far)
     tokens = store.tokens[first : window.end + 1].astype(np.int64)
+    # Three tokens are packed into one integer, with 21 bits for each.
     trigrams = (tokens[:-2] << 42) + (tokens[1:-1] << 21) + tokens[2:]
     order = np.argsort(trigrams, kind="stable")  # so that each follows its own last occurrence
-    again = trigrams[order[1:]] == trigrams[order[:-1]]
-    back = np.zeros(len(tokens), np.int64)  # from a target to the first token of that occurrence
-    back[order[1:][again] + 2] = np.diff(order)[again] + 2
-    return ((back > near) & (back <= far))[-window.scored :]
+    is_repeat = trigrams[order[1:]] == trigrams[order[:-1]]
+    distances = np.zeros(len(tokens), np.int64)  # from a target back to the start of that occurrence
+    # A trigram's target is its last token, which lies 2 after its first.
+    distances[order[1:][is_repeat] + 2] = np.diff(order)[is_repeat] + 2
+    return ((distances > near) & (distances <= far))[-window.scored :]
 
 
 def _documents(store: TokenStore) -> tuple[list[int], list[int]]:

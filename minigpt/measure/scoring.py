@@ -1,4 +1,8 @@
-"""Run a model over windows, or over a task's examples, and add up its losses. No mean is a mean of means."""
+"""Run a model over windows, or over a task's examples, and add up its losses.
+
+Losses are summed, and divided only at the end, so every scored token (a target) weighs the same.
+protocols.py defines windows and far targets, and data/tasks.py makes the examples.
+"""
 
 import itertools
 import math
@@ -20,13 +24,13 @@ from minigpt.model.loss import token_losses
 from minigpt.settings import require_few_tokens
 from minigpt.support.devices import seeded
 
-BATCH_TOKENS = 4096
-EXAMPLES = 256
+BATCH_TOKENS = 4096  # the tokens in a batch, unless its size is given
+EXAMPLES = 256  # how many of a task's examples are scored by default
 Examples = tuple[np.ndarray, np.ndarray]  # tokens [count, length + 1], and which targets are answers
 
 
 def perplexity(loss: float) -> float:
-    return math.exp(min(loss, 700))  # a float holds no more
+    return math.exp(min(loss, 700))  # exp overflows a float a little above 700
 
 
 @dataclass
@@ -41,7 +45,7 @@ class Score:
     far_targets: int = 0
 
     def __post_init__(self) -> None:
-        for name in ("nats", "targets", "bytes", "by_position"):  # which are lists when read from JSON
+        for name in ("nats", "targets", "bytes", "by_position"):  # these are lists when read from JSON
             setattr(self, name, np.asarray(getattr(self, name)))
 
     @property
@@ -58,13 +62,14 @@ class Score:
 
     @property
     def bpb(self) -> float:
+        """Bits per byte of the targets' text."""
         return float(self.nats.sum() / math.log(2) / max(1, self.bytes.sum()))
 
     def interval(self, baseline: "Score | None" = None) -> tuple[float | None, float | None]:
         """The interval of the perplexity, or of its ratio to that of a baseline on the same targets."""
         nats = self.nats
         if baseline:
-            nats = nats - baseline.nats  # which pairs them by document
+            nats = nats - baseline.nats  # this pairs the two scores by document
         _, low, high = mean_interval(nats, self.targets)
         if low is None or high is None:
             return None, None
@@ -82,7 +87,10 @@ def score(
     is_far: Callable[[Window], np.ndarray] | None = None,
     start: int | None = None,
 ) -> Score:
-    """Score the windows. `is_far` picks a window's far targets, and `start` replaces its first token."""
+    """Score the windows. `is_far` picks a window's far targets, and `start` replaces its first token.
+
+    With `by_position`, the longest windows also give the mean loss at each of their places.
+    """
     lengths = [window.length for window in windows]
     longest = max(lengths)
     nats, targets, byte_counts = np.zeros((3, store.documents))
@@ -94,6 +102,7 @@ def score(
             tokens[:, 0] = start
         ids = torch.from_numpy(tokens).to(model.device)
         needs_every_loss = length == len(total.by_position)
+        # Only the last `tail` tokens of each window go through the output layer.
         tail = length if needs_every_loss else max(window.scored for window in batch)
         with seeded(ids.device, batch[0].end):
             hidden = last_hidden(model, ids[:, :-1], tail)
@@ -142,7 +151,7 @@ def held_out_examples(task: Task, length: int, max_tokens: int | None = None) ->
         needed = max_tokens * len(tokens) // int(asked.sum())
         require_few_tokens(needed, length, "--max-tokens", "--lengths")
         tokens, asked = task.examples(length, 0, range(needed + needed // 8), held_out=True)
-    asked &= asked.cumsum().reshape(asked.shape) <= max_tokens
+    asked &= asked.cumsum().reshape(asked.shape) <= max_tokens  # only the first `max_tokens` answers stay
     kept = asked.any(axis=1)
     return tokens[kept], asked[kept]
 
@@ -158,10 +167,10 @@ def score_answers(
     rows = batch_size or max(1, BATCH_TOKENS // asked.shape[1])
     for first in range(0, len(tokens), rows):
         batch = slice(first, first + rows)
-        ids, places = (torch.from_numpy(array[batch]).to(model.device) for array in examples)
+        ids, is_answer = (torch.from_numpy(array[batch]).to(model.device) for array in examples)
         with seeded(ids.device, first):
-            logits = model.logits(model.hidden(ids[:, :-1])[places])
-        answers = ids[:, 1:][places]
+            logits = model.logits(model.hidden(ids[:, :-1])[is_answer])
+        answers = ids[:, 1:][is_answer]
         right[batch][asked[batch]] = (logits.argmax(dim=-1) == answers).cpu().numpy()
         nats += float(F.cross_entropy(logits, answers, reduction="sum"))
     hits, questions = right.sum(axis=1), asked.sum(axis=1)
@@ -171,7 +180,7 @@ def score_answers(
         "accuracy": accuracy,
         "accuracy_low": low,
         "accuracy_high": high,
-        "exact": float((hits == questions).mean()),
+        "exact": float((hits == questions).mean()),  # the share of examples with every answer right
         "loss": nats / count,
         "ppl": perplexity(nats / count),
         "bpb": nats / math.log(2) / int(tokenizer.token_bytes[tokens[:, 1:][asked]].sum()),

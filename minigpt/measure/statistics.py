@@ -4,11 +4,11 @@ from typing import NamedTuple
 
 import numpy as np
 
-USABLE_RATIO = 1.05
+USABLE_RATIO = 1.05  # the highest perplexity of a usable length, relative to that at the training length
 # A model counts as copying if a repeated passage is this many nats per token easier. Merely favouring the
 # words that it has seen gains it far less.
 COPYING_GAIN = 0.5
-ROUNDING = 1e-4  # a smaller change of the output is no change
+ROUNDING = 1e-4  # a smaller relative change of a model's output is put down to rounding
 
 
 class Totals(NamedTuple):
@@ -30,7 +30,10 @@ class Totals(NamedTuple):
 def mean_interval(
     sums: np.ndarray, counts: np.ndarray, is_share: bool = False
 ) -> tuple[float, float | None, float | None]:
-    """Σ sums / Σ counts, and the two ends of its interval. One document gives no interval."""
+    """Σ sums / Σ counts, and the two ends of its interval. One document gives no interval.
+
+    The arrays have an entry for each document. With `is_share`, the ends stay between 0 and 1.
+    """
     totals = Totals(sums, counts)
     if np.count_nonzero(counts) < 2:
         return totals.mean, None, None
@@ -42,13 +45,13 @@ def mean_interval(
 
 
 def behind_best(rivals: list[Totals]) -> list[bool | None]:
-    """Whether an interval, paired by document, puts each rival above the lowest.
+    """For each rival, whether its mean is above the lowest by more than the noise, paired by document.
 
     All are None if any rival has fewer than two documents, which give no interval.
     """
     if any(np.count_nonzero(rival.counts) < 2 for rival in rivals):
         return [None] * len(rivals)
-    # At other lengths, a task has other numbers of examples.
+    # A task's examples take the place of documents. Their number varies with the length, so zeros pad them.
     size = max(len(rival.counts) for rival in rivals)
     rivals = [Totals(*np.pad(rival, [(0, 0), (0, size - len(rival.counts))])) for rival in rivals]
     best = min(rivals, key=lambda rival: rival.mean)
@@ -70,11 +73,16 @@ def _margin(shifts: np.ndarray, counts: np.ndarray) -> float:
     documents = np.count_nonzero(counts)
     effective = float(counts.sum()) ** 2 / np.square(counts, dtype=float).sum()
     error = np.sqrt(np.square(shifts).sum() * (documents - 1) / documents)
-    return float(stdtrit(max(1, effective - 1), 0.975) * error)
+    quantile = stdtrit(max(1, effective - 1), 0.975)  # of Student's t, with 2.5% in each tail
+    return float(quantile * error)
 
 
 def usable_length(ratios: dict[int, float | None], trained: int) -> int | None:
-    """The longest length whose perplexity is at most 5% above the baseline, before any from 1× on is not."""
+    """The longest length whose perplexity is at most 5% above that at the training length, `trained`.
+
+    `ratios` holds each length's perplexity relative to that one. From the training length on, the first
+    length that fails ends the search.
+    """
     usable = None
     for length, ratio in sorted(ratios.items()):
         if ratio is not None and ratio <= USABLE_RATIO:

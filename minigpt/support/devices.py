@@ -1,4 +1,4 @@
-"""Where to compute, and in what precision."""
+"""Devices: choosing one, seeding it, whether to compile for it, and how much memory it has free."""
 
 import ctypes
 import importlib.util
@@ -60,7 +60,10 @@ def _best_device() -> str:
 
 @contextmanager
 def seeded(device: torch.device, *key: int) -> Iterator[None]:
-    """Dropout, and whatever a user's scheme draws from torch, numpy or Python, follows from the key alone."""
+    """In this block, all random numbers of torch, numpy and Python follow from the key alone.
+
+    That covers dropout, and whatever a user's positional scheme draws.
+    """
     seed = hash(key)
     python_state = random.getstate()
     numpy_state = np.random.get_state()
@@ -123,8 +126,11 @@ def require_memory(needed: float, device: torch.device, purpose: str, remedy: st
 
 
 def reuse_freed_memory() -> None:
-    """Stop glibc from handing large blocks back to the system. Each step would fault them in again."""
-    trim_threshold, mmap_threshold = -1, -3  # from malloc.h
+    """Stop glibc from handing large freed blocks back to the system.
+
+    Otherwise each step would ask for them again, and pay for a page fault on every page.
+    """
+    trim_threshold, mmap_threshold = -1, -3  # the numbers of these two options in malloc.h
     if sys.platform == "linux" and (mallopt := getattr(ctypes.CDLL(None), "mallopt", None)):
         mallopt(mmap_threshold, 32 << 20)
         mallopt(trim_threshold, 512 << 20)

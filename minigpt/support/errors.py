@@ -56,9 +56,10 @@ class Interrupted(KeyboardInterrupt):
 
 @contextmanager
 def deferred_signals() -> Iterator[list[int]]:
-    """Signals that ask us to stop wait, so that a step can be saved. Yields the signals received so far.
+    """Hold back the signals that ask us to stop, so that training can save its step first.
 
-    A third one stops at once; torchrun may pass the first on twice.
+    This yields the list of signals received so far. Only a third signal stops the work at once, since
+    torchrun may pass the first one on twice.
     """
     received: list[int] = []
 
@@ -67,18 +68,18 @@ def deferred_signals() -> Iterator[list[int]]:
         if len(received) >= 3:
             raise KeyboardInterrupt
 
-    before = {}
-    if threading.current_thread() is threading.main_thread():  # no other may handle signals
+    old_handlers = {}
+    if threading.current_thread() is threading.main_thread():  # no other thread may handle signals
         for number in signal.Signals:
             would_kill = (
                 number.name in STOP_SIGNALS_IF_UNHANDLED and signal.getsignal(number) is signal.SIG_DFL
             )
             if number.name in STOP_SIGNALS or would_kill:
-                before[number] = signal.signal(number, remember)
+                old_handlers[number] = signal.signal(number, remember)
     try:
         yield received
     finally:
-        for number, handler in before.items():
+        for number, handler in old_handlers.items():
             signal.signal(number, handler)
 
 
@@ -175,13 +176,16 @@ class PipeSafeStream:
         return getattr(self.stream, name)
 
     def _try(self, method: str, *arguments: str) -> None:
+        """Call a method of the stream, unless its reader has left."""
         try:
             if self.has_reader:
                 getattr(self.stream, method)(*arguments)
         except OSError as error:
             self.has_reader = False
-            os.dup2(os.open(os.devnull, os.O_WRONLY), self.stream.fileno())  # Python flushes it at exit
-            if error.errno not in (errno.EPIPE, errno.EIO, errno.EINVAL):  # a pipe, a terminal, Windows
+            # Python flushes the stream at exit, which must not fail again.
+            os.dup2(os.open(os.devnull, os.O_WRONLY), self.stream.fileno())
+            # These errors mean a closed pipe, a closed terminal, and a closed pipe on Windows.
+            if error.errno not in (errno.EPIPE, errno.EIO, errno.EINVAL):
                 raise
 
 

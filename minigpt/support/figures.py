@@ -61,6 +61,7 @@ def plot_lines(
 
 def legend(place: Axes | Figure, axes: Axes, fontsize: str | float = "small", **look: Any) -> None:
     """Put the names of the lines of `axes` in `place`. A user's name may start with _, or hold a $."""
+    # matplotlib calls a line that was given no label _child0, _child1 and so on.
     named = [line for line in axes.lines if not str(line.get_label()).startswith("_child")]
     labels = [textwrap.fill(str(line.get_label()), 36, max_lines=4, placeholder="…") for line in named]
     for text in place.legend(named, labels, frameon=False, fontsize=fontsize, **look).get_texts():
@@ -83,10 +84,13 @@ def heat_maps(
     form: str = "z.2f",
     shade: Callable[[float], float] | None = None,
 ) -> Figure:
-    """One map of the metric for each title, all on one scale. `shade` is 0 for white and 1 for dark."""
+    """Draw a map of the metric for each title in `maps`, all on one scale. `unit` is the figure's title.
+
+    `across` and `down` are the keys of the axes. `shade` turns a value into 0 for white, up to 1 for dark.
+    """
     everything = [row for rows in maps.values() for row in rows]
     xs, ys = sorted(grouped(everything, across)), sorted(grouped(everything, down))
-    top = max(1, *grouped(everything, metric))
+    top = max(1, *grouped(everything, metric))  # the metric's largest value, and at least 1
     figure, panels = new_figure(len(maps), 1.3 + 0.55 * len(xs), 1.3 + 0.4 * len(ys))
     for axes, (title, rows) in zip(panels, maps.items(), strict=True):
         grid = np.full((len(ys), len(xs)), math.nan)

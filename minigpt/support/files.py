@@ -12,7 +12,7 @@ from minigpt.support.errors import Damaged
 
 PathLike = str | os.PathLike[str]
 Content = bytes | memoryview | str
-PARTIAL = ".*.[0-9]*.partial"  # what a killed write leaves behind
+PARTIAL = ".*.[0-9]*.partial"  # a glob for the temporary files that a killed write leaves behind
 
 
 def shipped(folder: str) -> Path:
@@ -35,7 +35,10 @@ def write_atomically(path: Path, content: Content) -> None:
 
 
 def write_together(folder: Path, files: Mapping[str, Content], replacing: Iterable[str] = ()) -> None:
-    """No file in the folder changes until all the new ones are on the disk. Those in `replacing` then go."""
+    """Write several files, so that none in the folder changes until all the new ones are on the disk.
+
+    The files named in `replacing` are then deleted, unless they were just written.
+    """
     partials = {}
     try:
         for name, content in files.items():
@@ -49,7 +52,7 @@ def write_together(folder: Path, files: Mapping[str, Content], replacing: Iterab
                 os.fsync(file.fileno())
         for path, partial in partials.items():
             partial.replace(path)
-    except OSError as error:  # a full disk names no file
+    except OSError as error:  # the error of a full disk names no file, so the path is added
         raise OSError(error.errno, error.strerror, str(path)) from error
     finally:
         for partial in partials.values():

@@ -12,8 +12,8 @@ from minigpt.support.errors import UserError
 Kind = Literal["run", "evaluation", "probe", "sweep", "report", "export", "inspection"]
 FORMAT_VERSION = 2  # runs/migrations.py opens the earlier ones
 LOCK = ".lock"
-# A mark is a file that shows a folder to be of a kind, by keys that no other JSON file has together. It asks
-# far less than the file's record in runs/records.py, so that a damaged file of ours is still known as ours.
+# A mark is a JSON file that shows which kind of command wrote a folder, by keys that no other file has
+# together. Far fewer keys are checked here than in runs/records.py, so that a damaged file is still known.
 MARKS: dict[Kind, dict[str, set[str]]] = {
     "run": {"config.json": {"format_version", "settings", "hashes"}},
     "evaluation": {"results.json": {"format_version", "run_id", "protocol"}},
@@ -50,7 +50,7 @@ def require_known_version(record: dict[str, Any], path: Path) -> None:
 
 
 def own_names(folder: Path, kind: Kind) -> set[str]:
-    """Return the files that a command of this kind wrote here. There are none unless its mark is here."""
+    """Return the files that this kind of command writes here. There are none unless its mark is here."""
     for name, keys in MARKS[kind].items():
         mark = _first_object(folder / name)
         if keys <= mark.keys():

@@ -5,7 +5,8 @@ from collections.abc import Callable
 from typing import Any
 
 Row = dict[str, Any]
-# Control characters but the tab and the line feed, what XML forbids, and a path's bytes that are not Unicode.
+# This matches control characters other than the tab and the line feed, the characters that XML forbids, and
+# the surrogates by which Python holds the bytes of a path that are not Unicode.
 UNPRINTABLE = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff\ufffe\uffff]")
 
 
@@ -69,7 +70,11 @@ def pivot(
     head: Callable[[Any], str] = str,
     interval: bool = True,
 ) -> tuple[list[str], list[list[str]]]:
-    """The header and cells of a table of one metric, with a column for each value of the key `across`."""
+    """The header and cells of a table of one metric, in the format `form`.
+
+    It has a line for each value of the key `down`, and a column for each value of the key `across`.
+    `head` turns a column's value into its heading.
+    """
     columns = list(grouped(rows, across))
     if all(isinstance(column, int | float) for column in columns):
         columns.sort()

@@ -1,4 +1,4 @@
-"""From values as people type them to checked ones. Flags, TOML keys and keywords all come this way."""
+"""Turn values, as people type them, into checked ones. Flags, TOML keys and keywords all come this way."""
 
 import itertools
 import os
@@ -14,7 +14,8 @@ from minigpt.support.errors import UserError, choice, match_case, unknown
 
 Assignments = str | dict[str, Any] | Sequence[Any]
 LARGEST_COUNT = 10**12
-NONE_IS_A_NAME = ("scaling", "out")  # elsewhere, a typed None leaves the value unset
+# In these fields the word None is taken as a name. Elsewhere it leaves the value unset.
+NONE_IS_A_NAME = ("scaling", "out")
 
 
 class Checked(BaseModel):
@@ -31,7 +32,7 @@ class Checked(BaseModel):
 
     @classmethod
     def typed(cls, given: Mapping[str, Any]) -> dict[str, Any]:
-        """Some of the fields, each checked by itself. A config file holds such a part."""
+        """Check and convert only the given fields, each by itself. A config file holds such a part."""
         draft = cls.model_construct()
         return {name: getattr(draft, name) for name in draft._fill(given)}
 
@@ -58,7 +59,7 @@ class Checked(BaseModel):
 
 
 def by_field_name(given: Mapping[str, Any], names: Collection[str], kind: str = "setting") -> dict[str, Any]:
-    """A key may be written like its flag, with hyphens, and in any letter case."""
+    """The values under their fields' names. A key may have hyphens like its flag, and any letter case."""
     values = {}
     for key, value in given.items():
         name = key.lower().replace("-", "_")
@@ -75,12 +76,14 @@ def _as_meant(name: str, value: Any, annotation: Any) -> Any:
     if isinstance(value, os.PathLike) and name != "text":  # a file's name must not be scored as its text
         value = os.fspath(value)
     if get_origin(annotation) is tuple:
-        return [_as_meant(name.removesuffix("s"), item, get_args(annotation)[0]) for item in _as_list(value)]
+        item_name, item_type = name.removesuffix("s"), get_args(annotation)[0]
+        return [_as_meant(item_name, item, item_type) for item in _as_list(value)]
     if get_origin(annotation) is Literal:
         return choice(name.replace("_", " "), value, get_args(annotation))
     types = _types_in(annotation)
     if isinstance(value, bool) and types & {int, float}:
-        return str(value)  # pydantic would take it for 0 or 1, but `layers = true` is a slip
+        # pydantic would take it for 0 or 1, but `layers = true` is a slip. As a string, it is refused.
+        return str(value)
     if not isinstance(value, str):
         return value
 
@@ -120,6 +123,7 @@ def complaint(error: Mapping[str, Any]) -> str:
 
 
 def flag(name: str) -> str:
+    """The flag of a field. A last underscore, as in `json_`, is not part of it."""
     return "--" + name.rstrip("_").replace("_", "-")
 
 
@@ -150,7 +154,7 @@ def at_most(most: int) -> AfterValidator:
 
 
 def any_case(*names: str) -> AfterValidator:
-    """These names may be typed in any letter case, unless a file is called so."""
+    """A validator that reads these names in any letter case. The path of an existing file stays as it is."""
 
     def read(text: str) -> str:
         if os.path.lexists(text):
@@ -187,7 +191,7 @@ def assigned(given: Assignments, what: str) -> dict[str, Any]:
 
 
 def split_list(text: str) -> list[str]:
-    """Split a list at its commas, but not at those between a scaling's options."""
+    """Split a list at its commas, but not at those between options, as in NAME:a=1,b=2."""
     parts = re.split(r",(?!\w+=)", text)
     for head, tail in itertools.pairwise(parts):
         if _may_be_one_number(head.strip(), tail):
@@ -199,11 +203,14 @@ def split_list(text: str) -> list[str]:
 
 
 def _may_be_one_number(head: str, tail: str) -> bool:
-    """1,000 and 12,288 and 196,608 may be one number. 256,512 and 100,300 and 16,512 are plainly lists."""
+    """Whether HEAD,TAIL may be one number, with a comma after its thousands.
+
+    1,000 and 12,288 and 196,608 may be one number. 256,512 and 100,300 and 16,512 are plainly lists.
+    """
     if not re.fullmatch(r"[1-9][0-9]{0,2},[0-9]{3}", f"{head},{tail}"):
         return False
     if tail.startswith("0") or int(head + tail) % 4096 == 0:  # long contexts are such multiples
         return True
     first, second = int(head), int(tail)
-    are_doublings = first >= 16 and first.bit_count() == second.bit_count() == 1
+    are_doublings = first >= 16 and first.bit_count() == second.bit_count() == 1  # both are powers of 2
     return second > 8 * first and not are_doublings

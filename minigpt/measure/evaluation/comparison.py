@@ -1,4 +1,8 @@
-"""Evaluations side by side, and the conclusion that they allow: for `evaluate`, and for a report."""
+"""Evaluations side by side, and the conclusion that they allow: for `evaluate`, and for a report.
+
+A row holds the metrics of one model under one scaling at one length, and docs/evaluation.md lists its keys.
+A column is the rows of one length. 1× is a model's training length.
+"""
 
 from collections import defaultdict
 from collections.abc import Sequence
@@ -58,13 +62,13 @@ def side_by_side(models: Evaluations, names: list[str]) -> list[Row]:
                 row["label"] += f" + {scaling}"
             row["multiple"] = row["length"] / model["training_length"]
             if len(models) > 1:
-                row["behind_best"] = None  # that was among one model's rows
+                row["behind_best"] = None  # it compared the row only with those of its own model
             rows.append(row)
     return rows
 
 
 def across(rows: list[Row]) -> str:
-    """The key of the columns: `length` or `multiple`, whichever lines the models up in fewer."""
+    """The key by which rows form columns: `length` or `multiple`, whichever gives fewer columns."""
     return min("length", "multiple", key=lambda key: len(grouped(rows, key)))
 
 
@@ -79,7 +83,10 @@ def columns(
 
 
 def mark_best(rows: list[Row], totals: list[dict[str, Totals]], metric: str, key: str) -> None:
-    """Set `behind_best` in each measured row, among those with the same `key`. `totals` go with the rows."""
+    """Set `behind_best` in each measured row: whether it is worse than the best row with the same `key`.
+
+    `totals` has an entry for each row, which is empty if the row was not measured.
+    """
     by_column: dict[float, dict[int, Totals]] = defaultdict(dict)
     for index, row in enumerate(rows):
         if totals[index]:
@@ -106,16 +113,16 @@ def conclusion(models: Evaluations, rows: list[Row]) -> str:
     by_column = grouped([row for row in rows if row[metric] is not None], key)
     if not by_column:
         return "Nothing could be measured. The notes below say why."
-    last = by_column[max(by_column)]
-    sentences = [_ranking(models, last, key)]
+    longest_rows = by_column[max(by_column)]
+    sentences = [_ranking(models, longest_rows, key)]
     if len(models) > 1 and len(by_column) > 1 and share_a_text(models):
         sentences.insert(0, _ranking(models, by_column[min(by_column)], key))
-    if len(last) > 3:  # too many to tell of, so only the best and the first are
-        first, best = last[0], _best_first(last, metric)[0]
-        last = [best]
+    if len(longest_rows) > 3:  # that would be too many sentences, so only the best and the first row get one
+        first, best = longest_rows[0], _best_first(longest_rows, metric)[0]
+        longest_rows = [best]
         if first is not best:
-            last.append(first)
-    sentences += filter(None, map(_gains, last))
+            longest_rows.append(first)
+    sentences += filter(None, map(_gain_sentence, longest_rows))
     return "\n".join(sentences)
 
 
@@ -124,29 +131,29 @@ def _ranking(models: Evaluations, column: list[Row], key: str) -> str:
     metric, name, form = main_metric(models)
     length, multiple = column[0]["length"], column[0]["multiple"]
     if len(models) == 1:
-        at = f"At {length:,} tokens ({multiple:.3g}×)"
+        opening = f"At {length:,} tokens ({multiple:.3g}×)"
     elif key == "length":
-        at = f"At {length:,} tokens"
+        opening = f"At {length:,} tokens"
     else:
-        at = f"At {multiple:.3g}× of each model's own length"
+        opening = f"At {multiple:.3g}× of each model's own length"
     if not share_a_text(models):
-        return f"{at}:"
+        return f"{opening}:"
 
     def value(row: Row) -> str:
         return number(row[metric], form)
 
     best, *others = _best_first(column, metric)
     if not others:
-        return f"{at}, the {name} of {best['label']} is {value(best)}."
+        return f"{opening}, the {name} of {best['label']} is {value(best)}."
     if any(row.get(f"{metric}_low") is None for row in column):
         ends = " to ".join(f"{value(row)} ({row['label']})" for row in (best, others[-1]))
-        return f"{at}, {name} runs from {ends}. One document gives no interval, and so no winner."
+        return f"{opening}, {name} runs from {ends}. One document gives no interval, and so no winner."
     tied = [row for row in others if not _is_behind(row, best, metric)]
     if not tied:
-        return f"{at}, {best['label']} has the best {name}: {value(best)}."
+        return f"{opening}, {best['label']} has the best {name}: {value(best)}."
     labels = listing([row["label"] for row in (best, *tied)])
     values = " to ".join(dict.fromkeys([value(best), value(tied[-1])]))
-    return f"{at}, {labels} tie in {name}, within the noise: {values}."
+    return f"{opening}, {labels} tie in {name}, within the noise: {values}."
 
 
 def _best_first(rows: list[Row], metric: str) -> list[Row]:
@@ -165,10 +172,11 @@ def _is_behind(row: Row, best: Row, metric: str) -> bool:
     return row[low] > best[high] or row[high] < best[low]
 
 
-def _gains(row: Row) -> str:
+def _gain_sentence(row: Row) -> str:
     """A sentence on a row's perplexity against that at 1× and that under `window`, if it has either.
 
-    Past 1× every target has a full context, which is a gain for free. `window` shows the size of that gain.
+    Past 1×, every scored token has a whole training length before it, which alone can lower the perplexity.
+    The scaling `window` hides all tokens further back, so it shows how much of a gain is due to that.
     """
     clauses = []
     for key, baseline in (("ratio", "at 1×"), ("versus_window", "under window")):

@@ -1,4 +1,8 @@
-"""An evaluation's results, and how they are printed and written."""
+"""An evaluation's results, and how they are printed and written.
+
+docs/evaluation.md explains each key of a row. 1× is the training length, and `window` is the scaling that
+hides every token further back than that.
+"""
 
 import csv
 import io
@@ -14,7 +18,7 @@ from minigpt.positions.scalings import AUTO
 from minigpt.support.tables import Row, grouped, inert, listing, shown, table
 
 FILES = ("results.csv", "perplexity.png", "accuracy.png", "loss-by-position.png", "factor-grid.png")
-# The columns that follow the lengths in the main table: the key, the head and the meaning of each.
+# The columns that follow the lengths in the main table: the key, the heading and the meaning of each.
 RATIOS = [
     ("ratio", "longest / 1×", "a ratio of perplexities, with its 95% interval over documents"),
     ("versus_window", "longest / window", "the ratio to the model with all tokens over 1× back hidden"),
@@ -47,7 +51,7 @@ class Evaluation(Results):
         paragraphs = [comparison.conclusion(models, rows), _main_table(models, rows)]
         if details:
             paragraphs += _details(self, rows)
-        paragraphs += map(_heading, models)
+        paragraphs += map(_what_was_measured, models)
         footer = _notes(models, rows)
         if self["folder"]:
             footer.append(f"JSON, CSV and plots: {self['folder']}")
@@ -79,19 +83,19 @@ def _main_table(models: Evaluations, rows: list[Row]) -> str:
     measured = [row for row in rows if row[metric.key] is not None]
     by_column = grouped(measured, comparison.across(rows))
     legend = []
-    for key, head, meaning in RATIOS:
+    for key, heading, meaning in RATIOS:
         if any(row.get(key) not in (None, 1) for row in rows):
-            header.append(head)
-            legend.append(f"{head} is {meaning}.")
+            header.append(heading)
+            legend.append(f"{heading} is {meaning}.")
             at_longest = {row["label"]: row for row in by_column[max(by_column)]}
             for line in cells:  # each begins with its label
                 line.append(shown(at_longest.get(line[0], {}), key, ".3f"))
 
-    far = max(row.get("far_tokens") or 0 for row in rows)
-    if far and len(models) == 1:
+    far_count = max(row.get("far_tokens") or 0 for row in rows)
+    if far_count and len(models) == 1:
         header += ["far targets", "the rest"]
         legend.append("The last columns are losses, from the shortest length to the longest.")
-        legend.append(f"The {far:,} far targets repeat a trigram from over 1× back.")
+        legend.append(f"The {far_count:,} far targets repeat a trigram from over 1× back.")
         for line in cells:
             first, *later = grouped(measured).get(line[0], [{}])
             for key in ("far_loss", "rest_loss"):
@@ -151,10 +155,11 @@ def model_and_text(results: dict[str, Any]) -> str:
     return f"Model: {model}\nText: {results['data']}"
 
 
-def _heading(results: dict[str, Any]) -> str:
+def _what_was_measured(results: dict[str, Any]) -> str:
     """The model, the text, and how much of the text each cell has scored."""
 
     def count(key: str) -> str:
+        """The count under this key, as one number or, if the rows differ, as a range."""
         values = [row[key] for row in results["rows"] if row[key]] or [0]
         return " to ".join(f"{end:,}" for end in sorted({min(values), max(values)}))
 

@@ -68,7 +68,7 @@ def _compare(models: list[Model], options: EvaluateOptions, out: Path | None) ->
         format_version=FORMAT_VERSION, run_id=None, protocol=protocol, models=evaluations, rows=rows
     )
     folders = [evaluation["folder"] for evaluation in evaluations]
-    if all(folders):  # which they have only without --out
+    if all(folders):  # the models have folders of their own only without --out
         out = Path("runs", "comparisons", digest(folders)[:6])
     results.save(out)
     if failure:
@@ -80,20 +80,23 @@ def _check_all(models: list[Model], options: EvaluateOptions) -> tuple[dict[int,
     """Open each model in turn, so that every mistake is met before any work.
 
     Returns the measurements of the small models, by number. Each large one may fill the memory, so it is let
-    go, and opened again when its turn comes. Also returns the shortest 1×, if the models can share targets.
+    go, and opened again when its turn comes.
+
+    Also returns the shortest training length (1×), if the models have the same tokens and the same longest
+    length. With one stride that follows from it, they are all scored on the same tokens.
     """
-    still_open, tasks, samples, training_lengths = {}, set(), set(), []
+    still_open, tasks, texts_and_lengths, training_lengths = {}, set(), set(), []
     for number, model in enumerate(models):
         measurement = Measurement(model, options, models)
         data = measurement.data
         tasks.add(data.task and data.task.name)
-        samples.add((data.store.fingerprint, measurement.lengths[-1]))
+        texts_and_lengths.add((data.store.fingerprint, measurement.lengths[-1]))
         training_lengths.append(measurement.settings.context)
         if not measurement.is_large:
             still_open[number] = measurement
-        del measurement
+        del measurement  # before the next model is opened
     if len(tasks) > 1:
         raise UserError("these models are of different tasks, or of a task and of text. Evaluate them apart.")
-    if len(samples) > 1:
+    if len(texts_and_lengths) > 1:
         return still_open, None
     return still_open, min(training_lengths)

@@ -1,6 +1,7 @@
 """The table that `evaluate` fills: a row for each series at each length, on a text or on a task.
 
-A series is a scaling, perhaps with a fixed factor. A cell is a series at one length.
+A series is a scaling, perhaps with a fixed factor. A cell is a series at one length (measure/plan.py).
+A task is a source of made-up questions and answers (data/tasks.py), and text_grid.py has the grid for a text.
 """
 
 import hashlib
@@ -43,6 +44,7 @@ class Grid(ABC):
     def __init__(
         self, measurement: Measurement, options: EvaluateOptions, why_no_room: Callable[[int], str | None]
     ) -> None:
+        """`why_no_room` gives the reason why the text or the task does not allow a length, or None."""
         self.measurement = measurement
         self.options = options
         self.settings = measurement.settings
@@ -52,7 +54,7 @@ class Grid(ABC):
         self.cells = [
             series.cell(self.settings, n) for series in measurement.series for n in self.measurable_lengths
         ]
-        self.outcomes: dict[Cell, Any] = {}  # of the cells that are finite, once the work is done
+        self.outcomes: dict[Cell, Any] = {}  # what `score` returned for each cell whose loss is finite
         self.totals: list[dict[str, Totals]] = []  # each row's sums by document, under the metric's key
 
     @abstractmethod
@@ -61,7 +63,7 @@ class Grid(ABC):
 
     @abstractmethod
     def row(self, series: Series, length: int) -> Row:
-        """The metrics of a cell that was measured, its `note`, and its `totals`."""
+        """The metrics of a cell that was measured, with the keys `note` and `totals` (for `self.totals`)."""
 
     def evaluate(self, out: Path | None) -> Evaluation:
         """Measure the cells and save the results.
@@ -77,7 +79,8 @@ class Grid(ABC):
             passes = self.passes[cell.length]
             sizes = sorted({p.length for p in passes})  # windows at the end of a document may be shorter
             computation = cell.length, *(_fingerprint(model, size) for size in sizes)
-            name = part_of_cell[cell] = part_of_computation.setdefault(computation, self._name(cell))
+            name = part_of_computation.setdefault(computation, self._part_name(cell))
+            part_of_cell[cell] = name
             parts.setdefault(name, Part(partial(self.score, model, cell.length), passes))
 
         def assemble(outcomes: dict[str, Any]) -> dict[str, Any]:
@@ -85,13 +88,13 @@ class Grid(ABC):
             return self.sampling | self.results()
 
         # The request is hashed into the name of the results' folder. A stride that the user gave differs
-        # from an equal default, since only the default shrinks in short windows.
+        # from an equal default, since only the default shrinks in short windows (`TextGrid._windows`).
         request = [self.sampling["stride"], self.sampling["max_tokens"]]
         if self.options.stride:
             request.append("given")
         return self.measurement.carry_out(Evaluation, parts, assemble, request, out)
 
-    def _name(self, cell: Cell) -> str:
+    def _part_name(self, cell: Cell) -> str:
         name = label(str(cell.scaling), None, self.settings.pos)
         if cell.factor:
             name += f" ×{cell.factor:.12g}"
@@ -157,11 +160,15 @@ class TaskGrid(Grid):
 
 @torch.inference_mode()
 def _fingerprint(model: LanguageModel, length: int) -> str:
-    """All that a scaling does at this length. Under equal fingerprints, the same weights compute the same."""
+    """A text that stands for all that the model's scaling does at this length.
+
+    Under equal fingerprints, the same weights compute the same.
+    """
     if not isinstance(model, Transformer):  # transformers has only scalings of the frequencies
         rope = model.settings.layout.rope
         return _described(rope.scaling.frequencies(rope.parameters(length)))
     with seeded(model.device):
+        # A layer's plan holds the rotations and biases that its attention applies (model/banded.py).
         plans = model.plan(torch.arange(length, device=model.device), length)
     return str(list(map(cache(_described), plans)))  # layers often share a plan
 

@@ -1,4 +1,4 @@
-"""The plots of an evaluation."""
+"""The plots of an evaluation. 1× is the training length, and a series is a scaling with its factor."""
 
 from pathlib import PurePath
 from typing import Any

@@ -1,4 +1,7 @@
-"""Perplexity on a text: the windows of each length, and the metrics of each row."""
+"""Perplexity on a text: the windows of each length, and the metrics of each row.
+
+grid.py defines series and cells, and measure/protocols.py windows and targets. 1× is the training length.
+"""
 
 import itertools
 import math
@@ -21,8 +24,8 @@ from minigpt.positions.layout import layer_kinds
 from minigpt.support.errors import UserError
 from minigpt.support.tables import Row
 
-FEW_TARGETS = 500
-MOST_WINDOWS = 2_000_000
+FEW_TARGETS = 500  # with fewer, a note warns of noise
+MOST_WINDOWS = 2_000_000  # at one length
 
 
 class TextGrid(Grid):
@@ -41,7 +44,10 @@ class TextGrid(Grid):
     )
 
     def __init__(self, measurement: Measurement, options: EvaluateOptions, shortest_1x: int | None) -> None:
-        """Models that are compared share their targets by sharing `shortest_1x`, which sets the stride."""
+        """`shortest_1x` is the shortest training length in a comparison of models, or None.
+
+        It sets the default stride for all of them, so that they have the same targets.
+        """
         self.data = measurement.data
         super().__init__(measurement, options, self._why_too_short)
         self.trained = self.settings.context
@@ -56,17 +62,17 @@ class TextGrid(Grid):
             self.max_tokens = options.max_tokens or SAME_TARGETS
         self.sampling = {"protocol": options.protocol, "stride": self.stride, "max_tokens": self.max_tokens}
 
-        self.window = None
+        self.window_scaling = None
         if self.settings.is_unscaled:  # a scaling of the model's own would be lost under `window`
-            self.window = measurement.window_scaling
+            self.window_scaling = measurement.window_scaling
         self.baseline = None
         if not self._why_no_baseline():
             self.baseline = Series(self.settings.rope_scaling).cell(self.settings, self.trained)
             self.cells.append(self.baseline)
             for series, length in itertools.product(measurement.series, self.measurable_lengths):
                 self.cells.append(series.cell(self.settings, self.trained, scaled_for=length))
-            if self.window and self.longest > self.trained:
-                self.cells.append(Series(self.window).cell(self.settings, self.longest))
+            if self.window_scaling and self.longest > self.trained:
+                self.cells.append(Series(self.window_scaling).cell(self.settings, self.longest))
         self.windows = {length: self._windows(length) for length in {cell.length for cell in self.cells}}
         self.passes = {length: self._passes(windows) for length, windows in self.windows.items()}
 
@@ -150,34 +156,34 @@ class TextGrid(Grid):
 
     def row(self, series: Series, length: int) -> Row:
         own = self.scores[series.cell(self.settings, length)]
-        far = own.far_targets
+        far_count = own.far_targets
         row: Row = {
             "loss": own.loss,
             "ppl": own.ppl,
             "bpb": own.bpb,
             "tokens": own.tokens,
             "documents": int(np.count_nonzero(own.targets)),
-            "far_tokens": far,
+            "far_tokens": far_count,
             "note": self._short_documents(length),
             "totals": {"ppl": Totals(own.nats, own.targets), "bpb": Totals(own.nats, own.bytes)},
         }
         row["ppl_low"], row["ppl_high"] = own.interval()
         _, row["bpb_low"], row["bpb_high"] = mean_interval(own.nats / math.log(2), own.bytes)
-        if far:
-            row["far_loss"] = own.far_nats / far
-        if far < own.tokens:
-            row["rest_loss"] = float((own.nats.sum() - own.far_nats) / (own.tokens - far))
+        if far_count:
+            row["far_loss"] = own.far_nats / far_count
+        if far_count < own.tokens:
+            row["rest_loss"] = float((own.nats.sum() - own.far_nats) / (own.tokens - far_count))
         if self.baseline:
-            inside = self._score_of(series, self.trained, scaled_for=length)
-            row["ppl_inside"] = inside and inside.ppl
+            at_1x = self._score_of(series, self.trained, scaled_for=length)
+            row["ppl_inside"] = at_1x and at_1x.ppl
 
         # Each ratio is to another score of the same targets, where that was measured.
         rivals = {"ratio": self.scores.get(self.baseline)}
         first = self.measurement.series[0]
         if series != first:
             rivals["versus"] = self._score_of(first, length)
-        if self.window:
-            rivals["versus_window"] = self._score_of(Series(self.window), length)
+        if self.window_scaling:
+            rivals["versus_window"] = self._score_of(Series(self.window_scaling), length)
         for key, rival in rivals.items():
             if rival:
                 row[key] = own.ppl / rival.ppl
@@ -202,6 +208,7 @@ class TextGrid(Grid):
         if not longest or not np.isfinite(longest.by_position).all():
             return []
         losses = longest.by_position
+        # Each doubling has four bins, from 1/16 of the training length on.
         edges = {round(self.trained * 2 ** (quarter / 4)) for quarter in range(-16, 100)}
         stops = sorted(edge for edge in edges if 0 < edge < len(losses))
         return [

@@ -1,4 +1,4 @@
-"""The attention maps of the page, packed so that it stays small. templates/inspect.js draws them."""
+"""The attention maps of `inspect`, packed so that its page stays small. templates/inspect.js draws them."""
 
 import base64
 import math
@@ -20,7 +20,7 @@ def attention_rows(model: LanguageModel, ids: list[int], queries: list[int]) -> 
     """For each layer, the weights [heads, queries, keys] of the queries at these positions."""
     tokens = torch.tensor([ids], device=model.device)
     if isinstance(model, Transformer):
-        for operands in layer_operands(model, tokens):
+        for operands in layer_operands(model, tokens):  # a layer's q, k and v (model/banded.py)
             rows = [attention_weights(operands, slice(at, at + 1))[0] for at in queries]
             yield torch.cat([F.pad(row, (0, len(ids) - row.shape[-1])) for row in rows], dim=1)
     else:
@@ -37,7 +37,8 @@ def packed_maps(model: LanguageModel, ids: list[int], queries: list[int], step: 
     below_diagonal = torch.tril_indices(len(queries), len(queries))
     layers = []
     for weights in attention_rows(model, ids, queries):
-        summed = F.pad(weights, (0, -len(ids) % step)).unflatten(-1, (-1, step)).sum(dim=-1)
+        padded = F.pad(weights, (0, -len(ids) % step))  # to a whole number of columns
+        summed = padded.unflatten(-1, (-1, step)).sum(dim=-1)  # [heads, queries, columns]
         levels = 255 * (1 - summed.clamp(FAINTEST, 1).log() / math.log(FAINTEST))
         heads = levels.round().byte().cpu()[:, *below_diagonal].numpy()
         layers.append([base64.b64encode(head.tobytes()).decode() for head in heads])

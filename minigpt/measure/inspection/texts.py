@@ -1,4 +1,7 @@
-"""`inspect`: the loss of each token of some texts, and the page that shows it beside the attention."""
+"""`inspect`: the loss of each token of some texts, and the page that shows it beside the attention.
+
+Losses are shown by piece. A piece is one token, or several if they share the bytes of a character.
+"""
 
 import itertools
 import math
@@ -29,12 +32,12 @@ from minigpt.support.tables import Row, table
 
 EXAMPLES = ["the dog bit the man", "the man bit the dog"]
 EXAMPLE_TOKENS = 20  # of the held-out text that stands in for them
-LONGEST_PIECE = 16  # tokens. Bytes that form no character end a piece here
+LONGEST_PIECE = 16  # past this many tokens a piece ends, even if its bytes form no character
 PAGE = "inspect.html"
-MARK = b'<meta name="generator" content="minigpt inspect">'  # by which a page is known as ours
+MARK = b'<meta name="generator" content="minigpt inspect">'  # it shows that `inspect` wrote a page
 CELLS = 6_000_000  # in all attention maps together. Each is a byte of the page
-NARROWEST, WIDEST = 24, 128  # a map's side
-PRINTED = 60  # pieces of each text
+NARROWEST, WIDEST = 24, 128  # the limits of a map's side, in cells
+PRINTED = 60  # the most pieces of each text that the summary prints
 Scaled = dict[str, LanguageModel]  # the model under each scaling, by its label
 
 
@@ -96,15 +99,16 @@ def inspect(model: Model, *texts: Any, options: InspectOptions) -> Inspection:
         strings += InspectOptions(text=tuple(given)).text  # checked as --text is
     subject = Subject(model, options)
     settings = subject.settings
-    scaled = _scaled(subject, options)
+    scaled = _scaled_models(subject, options)
     compared = _compared_texts(subject, strings)
-    sequences = compared + _held_out(subject, options.length)
+    sequences = compared + _held_out_passage(subject, options.length)
     longest = max(map(len, sequences))
     subject.require_window(longest, "Give a shorter --text or --length.")
     folder = _free_folder(subject, options.out, digest(sequences, list(scaled), options.train_length))
 
     title = "/".join(Path(subject.model.source).parts[-2:])  # a page is for sharing, so it has no whole path
     map_count = len(scaled) * len(sequences) * settings.layers * settings.heads
+    # A map is a triangle, so it has about side² / 2 cells.
     side = min(WIDEST, max(NARROWEST, math.isqrt(2 * CELLS // map_count)))
     scored, maps, figures = [], [], []
     first_token = sequences[0][1]  # after the start token. The figures show what positions do to it
@@ -113,8 +117,8 @@ def inspect(model: Model, *texts: Any, options: InspectOptions) -> Inspection:
             text = _losses(scaled, subject.tokenizer, ids)
             scored.append(text | {"is_held_out": number >= len(compared)})
             maps.append(_maps(scaled, ids, text["pieces"], side))
-        for name, one in scaled.items():
-            for caption, figure in position_figures(one, first_token, longest):
+        for name, scaled_model in scaled.items():
+            for caption, figure in position_figures(scaled_model, first_token, longest):
                 figures.append((name, caption, as_png(figure, f"{title[-40:]}: {name}")))
 
     results = Inspection(
@@ -131,7 +135,8 @@ def inspect(model: Model, *texts: Any, options: InspectOptions) -> Inspection:
     return results
 
 
-def _scaled(subject: Subject, options: InspectOptions) -> Scaled:
+def _scaled_models(subject: Subject, options: InspectOptions) -> Scaled:
+    """The model under each of --scalings, or by default under its own and, for plain RoPE, a few more."""
     settings = subject.settings
     usual = [settings.rope_scaling]
     if is_plain_rope(settings):
@@ -162,14 +167,13 @@ def _compared_texts(subject: Subject, strings: list[str]) -> list[list[int]]:
             remedy = "Give a text that it can, with --text."
             raise UserError(f"this model cannot read “{EXAMPLES[0]}”. {remedy}") from error
     data = subject.choose_text(MeasureOptions())
-    ids = data.store.document(int(data.sizes.argmax()))[
-        1 : min(EXAMPLE_TOKENS, subject.settings.context)
-    ].tolist()
+    longest = data.store.document(int(data.sizes.argmax()))
+    ids = longest[1 : min(EXAMPLE_TOKENS, subject.settings.context)].tolist()  # without its start token
     middle = len(ids) // 2
     return [[start, *ids], [start, *ids[middle:], *ids[:middle]]]
 
 
-def _held_out(subject: Subject, asked: str | None) -> list[list[int]]:
+def _held_out_passage(subject: Subject, asked: str | None) -> list[list[int]]:
     """The passage of --length, if any. By default a small run has one longer than its training length."""
     if asked == "0" or (asked is None and (subject.is_large or not subject.run)):
         return []
@@ -181,7 +185,8 @@ def _held_out(subject: Subject, asked: str | None) -> list[list[int]]:
             raise UserError(f"{reason}.")
         data = subject.choose_text(MeasureOptions())
         if data.task:
-            return data.task.examples(length, 0, range(1), held_out=True)[0][:, :length].tolist()
+            tokens, _ = data.task.examples(length, 0, range(1), held_out=True)
+            return tokens[:, :length].tolist()
         longest = data.store.document(int(data.sizes.argmax()))
         if not 2 <= length <= len(longest):
             raise UserError(f"a held-out passage has from 2 to {len(longest):,} tokens.")
@@ -217,6 +222,7 @@ def _losses(scaled: Scaled, tokenizer: Tokenizer, ids: list[int]) -> Row:
             raise UserError(f"{NOT_FINITE}, so its weights are broken. Use other weights.")
 
     def summed(start: int, end: int) -> dict[str, float]:
+        """The loss of ids[start:end] under each scaling. The first token has none, hence the shift."""
         return {name: float(loss[start - 1 : end - 1].sum()) for name, loss in losses.items()}
 
     text = tokenizer.decode(ids)
@@ -244,7 +250,10 @@ def _pieces(tokenizer: Tokenizer, ids: list[int]) -> Iterator[tuple[int, int, st
 
 
 def _maps(scaled: Scaled, ids: list[int], pieces: list[Row], side: int) -> Row:
-    """A text's attention. If it has over `side` tokens, a row shows the last query of `step` tokens."""
+    """A text's attention maps, of at most `side` rows and columns.
+
+    In a longer text, each row stands for `step` tokens, and shows the query of the last of them.
+    """
     step = math.ceil(len(ids) / side)
     queries = [min(at + step, len(ids)) - 1 for at in range(0, len(ids), step)]
     labels = ["(start)"]
@@ -266,10 +275,10 @@ def _conclusion(texts: list[Row], scaling: str) -> str:
     best, second, *_ = sorted(texts, key=lambda text: text["nats"][scaling])
     gap = second["nats"][scaling] - best["nats"][scaling]
     winner, loser = _shortened(best["text"], 40), _shortened(second["text"], 40)
-    if gap < 0.005:
+    if gap < 0.005:  # it would be printed as 0.00
         return f"The model finds “{winner}” and “{loser}” equally likely."
     sentence = f"The model finds “{winner}” likelier than “{loser}”, by {gap:.2f} nats"
-    if gap < 13:  # a greater gap is a factor of millions, which says no more
+    if gap < 13:  # a greater gap is a factor of over 400,000, which says no more
         sentence += f", or {math.exp(gap):,.1f} times"
     if best["bytes"] < 0.9 * second["bytes"]:
         sentence += ". It is also shorter, which alone lowers a total"

@@ -11,7 +11,7 @@ from minigpt.model.banded import attention_weights
 from minigpt.model.layers import layer_operands
 from minigpt.support.tables import grouped
 
-QUERIES = 8  # the most that are read at each position, ending with it
+QUERIES = 8  # a position is measured by the mean over at most this many queries, which end at it
 DISTANCE = Column("distance", "distance + 1")
 WEIGHT = Column("weight", "weight on one key")
 POSITION = Column("position", "position")
@@ -24,24 +24,28 @@ def measure(context: Context) -> Findings:
 
 
 def _profile(cell: Context) -> Findings:
-    """Means over windows, layers and heads: of the entropy at some positions, and of the last weights."""
+    """The entropy of attention at some positions, and the last queries' weight at each distance.
+
+    Both are means over windows, heads and layers. The weights are also kept for each layer.
+    """
     tokens, _ = cell.windows(max(1, cell.samples // 4))
     length = cell.length
     trained = cell.model.settings.context
     layers = len(cell.model.blocks)
     # The positions lie a factor of √2 apart, and one is the training length.
-    ladder = {round(trained * 2 ** (half / 2)) for half in range(-60, 60)}
+    ladder = {round(trained * 2 ** (half_doublings / 2)) for half_doublings in range(-60, 60)}
     positions = sorted(position for position in ladder | {length} if 0 < position <= length)
     entropy = dict.fromkeys(positions, 0.0)
     by_layer = np.zeros((layers, length))  # the weight at each distance
     for ids in cell.batches(tokens[:, :-1]):
-        share = len(ids) / len(tokens)
+        batch_share = len(ids) / len(tokens)
         for layer, operands in enumerate(layer_operands(cell.model, ids)):
             for position in positions:
                 queries = min(QUERIES, 1 + position // 32)
                 weights = attention_weights(operands, slice(position - queries, position))
-                entropy[position] += share * float(torch.special.entr(weights).sum(dim=-1).mean()) / layers
-            by_layer[layer] += share * _by_distance(weights)  # which are those of the last position
+                mean_entropy = float(torch.special.entr(weights).sum(dim=-1).mean())
+                entropy[position] += batch_share * mean_entropy / layers
+            by_layer[layer] += batch_share * _by_distance(weights)  # the loop ended at the last position
 
     mean = by_layer.mean(axis=0)
     return {
@@ -65,7 +69,8 @@ def _by_distance(weights: torch.Tensor) -> np.ndarray:
     """The mean weight at each distance, from the last queries' weights [batch, heads, queries, keys]."""
     rows = weights.mean(dim=(0, 1)).cpu().numpy()
     # Each row is reversed, and rolled until its query's own key comes first. Later keys have no weight.
-    return np.mean([np.roll(row[::-1], shift) for shift, row in enumerate(rows, 1 - len(rows))], axis=0)
+    aligned = [np.roll(row[::-1], shift) for shift, row in enumerate(rows, start=1 - len(rows))]
+    return np.mean(aligned, axis=0)
 
 
 def explain(findings: Findings) -> Explanation:

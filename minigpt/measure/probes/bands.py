@@ -22,9 +22,9 @@ METRICS = (
 
 
 class PartlyStill(Rope):
-    """RoPE in which some pairs stand still. They keep their part in q·k, but not their sense of place."""
+    """RoPE in which some pairs of dimensions do not rotate. They count in q·k, but carry no position."""
 
-    still: slice
+    still: slice  # of the pairs, which run from the fastest to the slowest
 
     def per_pair(self, frequencies: np.ndarray, device: torch.device) -> torch.Tensor:
         turning = super().per_pair(frequencies, device)
@@ -38,7 +38,7 @@ def measure(context: Context) -> Findings:
     if layout.rope.dim < 4:
         raise NotApplicable("it needs RoPE, with two pairs or more")
     context.require_room()
-    half = layout.rope.dim // 4
+    half = layout.rope.dim // 4  # of the pairs, each of which takes two dimensions
     scheme = PartlyStill(layout)
     cell = replace(context, model=context.model.with_modules(scheme=scheme))
     rows: list[Findings] = []

@@ -22,20 +22,24 @@ class NotApplicable(Exception):
 
 @dataclass
 class Context:
-    """A request as a probe sees it. A cell is a copy with the model under one scaling, at one length."""
+    """A request as a probe sees it.
 
-    model: Any  # a `LanguageModel`, and a `Transformer` for a probe that needs our layers
+    A cell is a copy of it that holds the model under one scaling, and one `length`. A window is a stretch of
+    held-out tokens of that length, with one more token as its last target.
+    """
+
+    model: Any  # a `LanguageModel`, and a `Transformer` for a probe that looks inside the layers
     tokenizer: Tokenizer
     data: EvaluationData
     series: list[Series]  # the scalings
     lengths: list[int]  # from the shortest
-    samples: int
+    samples: int  # --samples, from which each probe works out how many windows or sentences to try
     distances: list[int] | None  # for `recall`
     own_pairs: list[tuple[str, str]] | None  # for `pairs`
     inside: int  # the training length, or a shorter one if the text or the memory has no room for that
     length: int  # of the windows. Outside a cell, it is `inside`
     room: int = 0  # the longest length of all cells, so that their windows can end at the same places
-    keys: dict[str, Any] = field(default_factory=dict)  # how each row of a cell begins
+    keys: dict[str, Any] = field(default_factory=dict)  # they name the cell, and begin each of its rows
     notes: list[str] = field(default_factory=list)  # a probe adds here what its reader should know
 
     def cells(self, reads_text: bool = True) -> list[Self]:
@@ -45,23 +49,29 @@ class Context:
             raise NotApplicable(reasons[self.lengths[0]])
         self.notes.extend(filter(None, reasons.values()))
         lengths = [length for length in self.lengths if not reasons[length]]
-        return [self._cell(line, length, length, lengths[-1]) for line in self.series for length in lengths]
+        return [
+            self._cell(series, length, length, lengths[-1]) for series in self.series for length in lengths
+        ]
 
     def cells_inside(self) -> list[Self]:
-        """Each scaling at the length `inside`: the model's own as trained, and others as for the longest."""
+        """A cell for each scaling at the length `inside`.
+
+        The model's own scaling has the factor of that length. Any other has the factor of the longest length.
+        """
         settings = self.model.settings
         cells = []
-        for line in self.series:
-            is_own = settings.resolved(line.name) == settings.layout.rope.scaling
-            cells.append(self._cell(line, self.inside, self.inside if is_own else self.lengths[-1]))
+        for series in self.series:
+            is_own = settings.resolved(series.name) == settings.layout.rope.scaling
+            cells.append(self._cell(series, self.inside, self.inside if is_own else self.lengths[-1]))
         return cells
 
-    def _cell(self, line: Series, length: int, scaled_for: int, room: int = 0) -> Self:
+    def _cell(self, series: Series, length: int, scaled_for: int, room: int = 0) -> Self:
         settings = self.model.settings
-        scaling, factor, _ = line.cell(settings, length, scaled_for)
+        """The cell of a series at `length`, with the factor that the series has at `scaled_for`."""
+        scaling, factor, _ = series.cell(settings, length, scaled_for)
         if length != scaled_for:  # the factor is not this length's own
-            line = Series(line.name, factor)
-        keys = line.keys(settings, length) | {"label": label(*line, settings.pos)}
+            series = Series(series.name, factor)
+        keys = series.keys(settings, length) | {"label": label(*series, settings.pos)}
         return replace(self, model=self.model.scaled(scaling, factor), length=length, room=room, keys=keys)
 
     def why_impossible(self, length: int, reads_text: bool = True) -> str | None:
@@ -89,10 +99,12 @@ class Context:
         self.require_room()
         data = self.data
         if data.task:
-            return data.task.examples(self.length, 0, range(count), held_out=True)[0], np.arange(count)
+            examples, _ = data.task.examples(self.length, 0, range(count), held_out=True)
+            return examples, np.arange(count)  # each example counts as a document
         room = max(self.room, self.length)
         random = np.random.default_rng(0)
-        documents = np.resize(random.permutation(np.flatnonzero(data.sizes >= room)), count)
+        long_enough = np.flatnonzero(data.sizes >= room)
+        documents = np.resize(random.permutation(long_enough), count)  # they repeat if they are too few
         ends = random.integers(data.store.offsets[documents] + room, data.store.offsets[documents + 1])
         tokens = data.store.tokens[ends[:, None] + np.arange(-self.length, 1)].astype(np.int64)
         if data.start is not None:

@@ -12,15 +12,17 @@ from minigpt.positions.scheme import Scheme
 from minigpt.support.tables import pivot, table
 from minigpt.support.timing import interleaved
 
-STEPS = 16  # that are timed together
+STEPS = 16  # the most decoding steps that are timed together
 
 
 def measure(context: Context) -> Findings:
     """Time the last steps of a window in each cell, in turns with a model that has no positions."""
+    # The base class `Scheme` gives no positions.
     bare = context.model.with_modules(scheme=Scheme(context.model.settings.layout))
     rows = []
     for cell in context.cells():
-        ids = cell.tensor(cell.windows(1)[0][:, :-1])
+        tokens, _ = cell.windows(1)
+        ids = cell.tensor(tokens[:, :-1])
         steps = min(STEPS, cell.length // 2)
         decoders = {"own": _decoder(cell.model, ids, steps), "bare": _decoder(bare, ids, steps)}
         own_seconds, bare_seconds = interleaved(decoders, context.samples).values()
@@ -36,7 +38,7 @@ def _decoder(model: Any, ids: Tensor, steps: int) -> Callable[[], object]:
     def decode() -> None:
         cache.rewind(ids.shape[1] - steps)
         for token in ids[:, -steps:].split(1, dim=1):
-            int(model(token, cache).argmax())  # waits for a GPU
+            int(model(token, cache).argmax())  # reading the number waits for a GPU to finish
 
     return decode
 

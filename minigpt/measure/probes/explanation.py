@@ -30,7 +30,10 @@ def row_table(rows: list[Row], *columns: Column) -> str:
 
 
 class Plot(NamedTuple):
-    """y against x, with a line for each label on an axis of doublings, or with a bar for each row."""
+    """A plot of y against x. It has a line for each `label` of the rows, or else a bar for each row.
+
+    With lines, every doubling of x has the same width.
+    """
 
     rows: list[Row]
     x: Column
@@ -65,7 +68,7 @@ class Explanation(NamedTuple):
     meaning: str  # a sentence or two on what the numbers show
     tables: Sequence[str] = ()
     plots: Sequence[Plot] = ()  # side by side
-    heat_map: Plot | None = None  # in their place, one for each label: y as a colour, by x and the length
+    heat_map: Plot | None = None  # it replaces `plots` with a map for each label: y by x and the length
 
     def figure(self) -> Figure:
         """The plots. Where they would show only noise a probe gives none, and the figure says why."""

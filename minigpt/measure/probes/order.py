@@ -20,7 +20,8 @@ from minigpt.model.loss import token_losses
 from minigpt.model.transformer import Transformer
 from minigpt.support.tables import table
 
-SPANS = (2, 4, 16, 64)
+SPANS = (2, 4, 16, 64)  # tokens are shuffled within spans of these sizes
+# A control checks an identity that the architecture either has or lacks, such as ignoring order.
 CONTROL_TOKENS = 32  # few, so that one token's place weighs far more than rounding does
 SHIFT = 100
 CONTROLS = {
@@ -33,22 +34,23 @@ CONTROLS = {
 
 
 def measure(context: Context) -> Findings:
-    """Shuffle within each span, and then wholly. The last input and its target stay where they are."""
+    """Shuffle within each span, and then all at once. The last input and its target stay where they are."""
     tokens, documents = context.windows(4 * context.samples)
     first = int(context.data.start is not None)  # a start token stays too
-    prefix = context.inside - 1 - first
+    prefix = context.inside - 1 - first  # how many tokens are shuffled
     rows = []
     for cell in context.cells_inside():
-        intact_state, intact_guess, intact_loss = _last_output(cell, tokens)
+        intact_state, intact_log_probs, intact_loss = _last_output(cell, tokens)
         for span in [span for span in SPANS if span < prefix] + [prefix]:
             mixed = tokens.copy()
             mixed[:, first:-2] = shuffled(tokens[:, first:-2], span)
-            state, guess, loss = _last_output(cell, mixed)
+            state, log_probs, loss = _last_output(cell, mixed)
+            divergence = F.kl_div(log_probs, intact_log_probs, log_target=True, reduction="batchmean")
             row = {
                 "span": span,
                 "whole": span == prefix,
                 "output_change": float(relative_change(state, intact_state).mean()),
-                "divergence": float(F.kl_div(guess, intact_guess, log_target=True, reduction="batchmean")),
+                "divergence": float(divergence),
             }
             rows.append(cell.keys | row | with_interval("loss_change", loss - intact_loss, documents))
 
@@ -76,6 +78,7 @@ def _last_output(cell: Context, tokens: np.ndarray) -> tuple[Tensor, Tensor, np.
 def shuffled(tokens: np.ndarray, span: int) -> np.ndarray:
     """Each row shuffled within spans of this many tokens, which are counted back from its end."""
     spans_from_end = np.arange(tokens.shape[1])[::-1] // span
+    # Noise below 1 reorders the tokens of a span, and never moves one into another span.
     order = np.argsort(np.random.default_rng(0).random(tokens.shape) - spans_from_end)
     return np.take_along_axis(tokens, order, axis=1)
 
@@ -86,25 +89,29 @@ def relative_change(after: Tensor, before: Tensor) -> Tensor:
 
 
 def _controls(model: Transformer, ids: Tensor) -> Iterator[tuple[str, Tensor]]:
-    """Check identities that hold for any weights on the model's own. Only rounding can move an exact one."""
+    """Yield the name and the relative changes of each control that applies, on the model's own weights.
+
+    Where an identity holds, it holds for any weights, and only rounding makes a change.
+    """
     blocks: list[Any] = list(model.blocks)
     count = ids.shape[1]
-    order = [*torch.randperm(count - 1, generator=torch.Generator().manual_seed(0)).tolist(), count - 1]
+    generator = torch.Generator().manual_seed(0)
+    order = [*torch.randperm(count - 1, generator=generator).tolist(), count - 1]  # the last token stays
     intact = x = model.token_vectors(ids)
     mixed = x[:, order]
     yield "unmasked", relative_change(_unmasked(blocks, mixed), _unmasked(blocks, x)[:, order])
 
     for name, block in zip(("one-layer", "two-layers"), itertools.cycle(blocks)):
-        mixed, intact = block(mixed, None, None), block(intact, None, None)
+        mixed, intact = block(mixed, None, None), block(intact, None, None)  # no positions, and no cache
         yield name, relative_change(mixed, intact)[:, -1]
 
     if not model.why_too_long(count + SHIFT):
-        # It is padded, so that a scaling that follows the length is the same on both sides.
+        # The unshifted input is padded, so that a scaling that follows the length is the same for both.
         unshifted = model.hidden(F.pad(ids, (0, SHIFT)))[:, :count]
         yield "shift", relative_change(model.hidden(ids, start=SHIFT), unshifted)
 
     plan = as_banded(model.plan(torch.arange(count, device=ids.device), count)[0])
-    rotate = plan.bands[0].key
+    rotate = plan.bands[0].key  # the first layer's rotation of its nearest keys, if any (model/banded.py)
     if rotate and not plan.content_scores:
         _, keys, _ = blocks[0].attention.project(blocks[0].attention_norm(x))
         yield "norm", abs(rotate(keys).norm(dim=-1) / keys.norm(dim=-1) - 1)

@@ -15,8 +15,8 @@ from minigpt.support.errors import UserError
 from minigpt.support.tables import pivot, table
 
 DISTANCES = (1, 2, 4, 8)  # between the swapped words
-PAIRS_PER_SAMPLE = 16
-TIE = 1e-4  # nats
+PAIRS_PER_SAMPLE = 16  # at each distance, for each of --samples
+TIE = 1e-4  # two sentences tie if their losses differ by fewer nats
 DOCUMENTS, TOKENS_EACH = 200, 20_000  # the most that are read
 FEWEST_WORDS, MOST_WORDS, MOST_CHARACTERS = 4, 30, 100  # of a sentence
 
@@ -24,7 +24,7 @@ FEWEST_WORDS, MOST_WORDS, MOST_CHARACTERS = 4, 30, 100  # of a sentence
 UNSPACED = (
     "\u0e00-\u109f\u1780-\u17ff\u3040-\u30ff\u3400-\u9fff\uf900-\ufaff\uff66-\uff9f\U00020000-\U0003ffff"
 )
-LONGEST_MEAN_WORD = 5  # in characters of those scripts
+LONGEST_MEAN_WORD = 5  # a text counts as unspaced if it has more of those characters for each word
 WORD = re.compile("[^ ]+ ?")  # with the space after it
 # A character with the marks and punctuation after it, or a word of another script.
 CHARACTER = re.compile(rf"[{UNSPACED}]\W*|[^ {UNSPACED}]+ ?")
@@ -86,10 +86,11 @@ def _losses(cell: Context, texts: list[str]) -> np.ndarray:
     lengths = np.array([len(ids) for ids in encoded])
     sums = np.zeros(len(texts))
     for length in set(lengths):
-        alike = []
+        same_length_sums = []
         for ids in cell.batches(np.array([ids for ids in encoded if len(ids) == length])):
-            alike += token_losses(cell.model, cell.model.hidden(ids[:, :-1]), ids[:, 1:]).sum(dim=1).tolist()
-        sums[lengths == length] = alike
+            losses = token_losses(cell.model, cell.model.hidden(ids[:, :-1]), ids[:, 1:])
+            same_length_sums += losses.sum(dim=1).tolist()
+        sums[lengths == length] = same_length_sums
     return sums
 
 
@@ -131,10 +132,10 @@ def _held_out_sentences(context: Context) -> list[tuple[list[str], int]]:
         if len(tokens) > TOKENS_EACH:
             texts.pop()  # the last one was cut short
         for text in texts:
-            word, most = WORD, MOST_WORDS
+            word_pattern, most = WORD, MOST_WORDS
             if _is_unspaced(text):  # only a dictionary could find its words
-                word, most = CHARACTER, MOST_CHARACTERS
-            words = word.findall(" ".join(text.split()))
+                word_pattern, most = CHARACTER, MOST_CHARACTERS
+            words = word_pattern.findall(" ".join(text.split()))
             if FEWEST_WORDS <= len(words) <= most:
                 sentences.append((words, document))
     random.shuffle(sentences)
@@ -187,12 +188,13 @@ def _read_pairs(path: Path, encoding: str | None) -> list[tuple[str, str]]:
     def column(name: str) -> list[tuple[str, Any]]:
         """The place and the text of each cell."""
         errors = []
-        for spelling in (name, f"sentence_{name}"):  # the second is BLiMP's
+        for spelling in (name, f"sentence_{name}"):  # the BLiMP benchmark uses the second
             try:
                 return list(read(path, spelling, encoding))
             except UserError as error:
                 errors.append(str(error).removesuffix(" Name one with --text-column."))
-        errors.sort(key=lambda error: "there is no column" in error)  # any other cause says more
+        # A missing column is reported last, since any other cause says more.
+        errors.sort(key=lambda error: "there is no column" in error)
         raise UserError(f"{errors[0]} {remedy}")
 
     cells = zip(column("good"), column("bad"), strict=True)

@@ -16,7 +16,7 @@ FACT = " Keep this in mind. The pass key is {key}. Once more, the pass key is {k
 QUESTION = " What was the pass key? The pass key is"
 DEPTHS = (0.1, 0.5, 0.9)  # the share of the filler that lies after the key
 ABLE = 0.5  # the least accuracy inside the training length at which longer windows are worth trying
-CUE_TOKENS, FILLER_TOKENS = 12, 80  # where the prompt comes from the model's own text
+CUE_TOKENS, FILLER_TOKENS = 12, 80  # the sizes in a prompt that is made from the model's own text
 
 
 class Prompt(NamedTuple):
@@ -34,7 +34,8 @@ class Prompt(NamedTuple):
     def filled(self, length: int, depth: float) -> list[int]:
         """`length` tokens that end with the answer."""
         after = np.resize(self.filler, round(depth * self.room(length)))
-        before = np.resize(self.filler[::-1], self.room(length) - len(after))[::-1]  # it ends a sentence
+        # The filler is repeated from its end, so that a sentence ends just before the fact.
+        before = np.resize(self.filler[::-1], self.room(length) - len(after))[::-1]
         return [*before, *self.fact, *after, *self.question, *self.answer]
 
 
@@ -43,10 +44,10 @@ def measure(context: Context) -> Findings:
     context.require_text()
     prompts = _prompts(context)
     length = min(context.inside, context.lengths[-1])
-    inside = _rows(replace(context, length=length), prompts)
-    if not inside:
+    rows_inside = _rows(replace(context, length=length), prompts)
+    if not rows_inside:
         raise NotApplicable(f"the prompt does not fit in {length:,} tokens")
-    best = max(row["accuracy"] for row in inside)
+    best = max(row["accuracy"] for row in rows_inside)
     rows = []
     if best >= ABLE:
         for cell in context.cells(reads_text=False):
@@ -84,7 +85,8 @@ def _rows(cell: Context, prompts: list[Prompt]) -> list[Findings]:
         for prompt in prompts:
             ids = cell.tensor([[cell.tokenizer.start_id, *prompt.filled(cell.length, depth)[:-1]]])
             [guesses] = cell.model.logits(last_hidden(cell.model, ids, len(prompt.answer))).argmax(dim=-1)
-            recited += guesses.tolist() == prompt.answer  # just when greedy decoding would recite it
+            # Greedy decoding recites the key exactly if each of its tokens is the likeliest in its turn.
+            recited += guesses.tolist() == prompt.answer
         rows.append(cell.keys | {"depth": depth, "accuracy": recited / len(prompts), "samples": len(prompts)})
     return rows
 

@@ -13,7 +13,7 @@ from minigpt.support.tables import listing
 
 BINS = 16  # the classifier names one of this many ranges of positions
 PLACES = 256  # the most positions that are read in a window
-RIDGE = 1e-3
+RIDGE = 1e-3  # it is added to the diagonal of the covariance, which can then always be inverted
 
 
 def measure(context: Context) -> Findings:
@@ -38,8 +38,9 @@ def measure(context: Context) -> Findings:
         if not states.isfinite().all():  # the guesses would still be numbers
             raise NotApplicable(NOT_FINITE)
         scores = linear_classifier(states[is_fitted], bins, states[~is_fitted])
-        # The median of its belief is the guess with the least absolute error.
-        guesses = middles[(scores.softmax(dim=-1).cumsum(dim=-1) < 0.5).sum(dim=-1)]
+        # The median of the classifier's probabilities is the guess with the least absolute error.
+        median_bins = (scores.softmax(dim=-1).cumsum(dim=-1) < 0.5).sum(dim=-1)  # [windows, places]
+        guesses = middles[median_bins]
         errors = (guesses - places).abs().mean(dim=1).numpy()
         accuracy = float((scores.argmax(dim=-1) == bins).double().mean())
         row = {"label": model.settings.pos, "layer": layer, "accuracy": accuracy}
@@ -47,16 +48,18 @@ def measure(context: Context) -> Findings:
         totals.append(Totals(np.bincount(scored_documents, errors), np.bincount(scored_documents)))
     for row, is_behind in zip(rows, behind_best(totals), strict=True):
         row["behind_best"] = is_behind
+    # A blind guess names the middle of the window, and so is off by a quarter of its length on average.
     return {"rows": rows, "bins": len(middles), "blind_error": length / 4}
 
 
 def linear_classifier(fitted: Tensor, classes: Tensor, scored: Tensor) -> Tensor:
     """Class scores from linear discriminant analysis, which has a closed form and so nothing to tune.
 
-    `fitted` and `scored` are [windows, places, dim], and `classes` is [places].
+    It is fitted to `fitted` and applied to `scored`, which are both [windows, places, dim]. `classes` is
+    [places], and the result is [windows, places, number of classes].
     """
-    centre, size = fitted.mean(dim=(0, 1)), fitted.std(dim=(0, 1)) + 1e-12
-    fitted, scored = (fitted - centre) / size, (scored - centre) / size
+    centre, spread = fitted.mean(dim=(0, 1)), fitted.std(dim=(0, 1)) + 1e-12
+    fitted, scored = (fitted - centre) / spread, (scored - centre) / spread
     means = torch.stack([fitted[:, classes == number].mean(dim=(0, 1)) for number in classes.unique()])
     residuals = (fitted - means[classes]).flatten(0, 1)
     covariance = residuals.T @ residuals / len(residuals) + RIDGE * torch.eye(len(centre))

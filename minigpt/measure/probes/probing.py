@@ -1,4 +1,7 @@
-"""`probe`: run the chosen probes on a model, and keep their tables, JSON and plots."""
+"""`probe`: run the chosen probes on a model, and keep their tables, JSON and plots.
+
+Each probe is a module of this package, as __init__.py describes, with an entry in probe_registry.py.
+"""
 
 import importlib
 import itertools
@@ -25,8 +28,9 @@ from minigpt.settings import require_few_tokens
 from minigpt.support.devices import seeded
 from minigpt.support.figures import as_png
 
-SAMPLES, SAMPLES_IF_LARGE = 32, 4
-# For the estimate of time: the size of a usual short passage, and the most calls that a cell needs for them.
+SAMPLES, SAMPLES_IF_LARGE = 32, 4  # the defaults of --samples
+# For the estimate of time: the tokens in a usual short passage, such as a sentence, and the most calls of the
+# model that such passages take under one scaling at one length.
 PASSAGE_TOKENS, MOST_CALLS = 25, 400
 
 
@@ -72,41 +76,42 @@ def probe(model: Model, *, options: ProbeOptions) -> Probed:
     names = list(dict.fromkeys(options.probes or DEFAULT_PROBES))
     own_pairs = pairs.given_pairs(options.pairs, options.encoding)
     out = free_out_folder(options.out, "probe", [f"{name}.png" for name in names])
-    request = Measurement(model, options, reads_text=names != ["passkey"])
-    distances = recall.plan_distances(options.distances, request.settings.context)
-    request.tokenizer.encode_batch(list(itertools.chain(*own_pairs or [])))  # it refuses what it cannot spell
-    samples = options.samples or (SAMPLES_IF_LARGE if request.is_large else SAMPLES)
-    longest = request.lengths[-1]
+    measurement = Measurement(model, options, reads_text=names != ["passkey"])
+    distances = recall.plan_distances(options.distances, measurement.settings.context)
+    # Encoding the user's sentences now refuses, before any work, those that the tokenizer cannot spell.
+    measurement.tokenizer.encode_batch(list(itertools.chain(*own_pairs or [])))
+    samples = options.samples or (SAMPLES_IF_LARGE if measurement.is_large else SAMPLES)
+    longest = measurement.lengths[-1]
     require_few_tokens(samples, longest, "--samples", "--lengths")
-    if "passkey" in names and not request.model.why_too_long(longest):  # no document limits its length
-        request.require_window(longest)
+    if "passkey" in names and not measurement.model.why_too_long(longest):  # no document limits its length
+        measurement.require_window(longest)
 
     context = Context(
-        request.model,
-        request.tokenizer,
-        request.data,
-        request.series,
-        request.lengths,
+        measurement.model,
+        measurement.tokenizer,
+        measurement.data,
+        measurement.series,
+        measurement.lengths,
         samples,
         distances,
         own_pairs,
-        request.base_length,
-        length=request.base_length,
+        measurement.base_length,
+        length=measurement.base_length,
     )
     parts = {}
     for name in names:
-        passes = _passes(name, context, request.is_large)
+        passes = _passes(name, context, measurement.is_large)
         parts[name] = Part(partial(_findings, name, context), passes, PROBES[name].is_timing)
     facts = {
-        "lengths": request.lengths,
+        "lengths": measurement.lengths,
         "samples": samples,
         "pairs": options.pairs if isinstance(options.pairs, str | None) else "the given list",
         "pairs_hash": own_pairs and digest(own_pairs),
-        "inside_length": request.base_length,
-        "notes": request.notes,
+        "inside_length": measurement.base_length,
+        "notes": measurement.notes,
     }
-    asked = [names, samples, distances, own_pairs]
-    return request.carry_out(Probed, parts, lambda findings: facts | {"probes": findings}, asked, out)
+    request = [names, samples, distances, own_pairs]
+    return measurement.carry_out(Probed, parts, lambda findings: facts | {"probes": findings}, request, out)
 
 
 def _module(name: str) -> ModuleType:
@@ -145,11 +150,11 @@ def _require_finite(findings: Findings) -> None:
 
 
 def _passes(name: str, context: Context, is_large: bool) -> list[Passes]:
-    """Roughly what a probe runs, from what the registry says of one sample in one cell."""
+    """Roughly what a probe runs, from what its entry in the registry says of one sample at one length."""
     if _why_not(name, context.model):
         return []
     entry = PROBES[name]
-    lengths = [context.inside]
+    lengths = [context.inside]  # the training length, or less if that does not fit
     # Only a large model is expected to pass the first test of `passkey`, and to go on to every length.
     if entry.by_length and (is_large or name != "passkey"):
         lengths = [length for length in context.lengths if not context.why_impossible(length)]

@@ -20,7 +20,10 @@ TABLES = {"gain": "gain", "versus": "loss on the planted passage minus the first
 
 
 class Trial(NamedTuple):
-    """The loss on one passage in each window: planted at this distance, and in a window without it."""
+    """The losses on a passage that ends a window, with an entry for each window in each array.
+
+    For `planted`, the passage also stands `distance` tokens earlier. For `control`, it does not.
+    """
 
     distance: int
     planted: np.ndarray
@@ -44,7 +47,10 @@ def passage_size(trained: int) -> int:
 
 
 def default_distances(trained: int) -> list[int]:
-    """7/8 of the training length, halved and doubled, so that one lies near the start of any window."""
+    """7/8 of the training length, halved and doubled, so that one lies near the start of any window.
+
+    A distance is left out if its passage would overlap the ending or the next passage.
+    """
     doublings = (round(trained * 7 / 8 * 2**power) for power in range(-3, 20))
     size = passage_size(trained)
     return [near for near, far in itertools.pairwise(doublings) if min(near, far - near) >= size]
@@ -75,6 +81,7 @@ def measure(context: Context) -> Findings:
             rows.append(row)
     if not rows:
         raise NotApplicable("every distance is too far for these lengths")
+    # The first row counts wherever it lies, so that there is always one.
     best = max(row["gain"] for row in rows if row["distance"] < context.inside or row is rows[0])
     # The scalings or distances that were asked for may be to blame, so the model is tried as it is.
     if best < COPYING_GAIN:
@@ -84,7 +91,10 @@ def measure(context: Context) -> Findings:
 
 
 def trials(cell: Context, distances: list[int] | None = None) -> list[Trial]:
-    """Each window holds one passage at each distance, and is the control for the next window's passages."""
+    """A trial for each distance that fits. context.py defines a cell, and its `inside` and `room`.
+
+    Each window holds one passage at each distance, and is the control for the next window's passages.
+    """
     size = passage_size(cell.inside)
     distances = distances or default_distances(cell.inside)
     room = cell.length + 1
@@ -94,16 +104,18 @@ def trials(cell: Context, distances: list[int] | None = None) -> list[Trial]:
     if not distances:
         return []
     count = max(2, cell.samples)  # a control needs another window
-    # The passages are new to the longest windows, so that they are the same at every length.
-    longest, documents = replace(cell, length=cell.room or cell.length).windows(count)
-    passages = _unseen_passages(cell, longest, len(distances), size)
+    # Passages must not be in their windows already. They are checked against the longest windows, so that
+    # they are the same at every length.
+    longest_windows, documents = replace(cell, length=cell.room or cell.length).windows(count)
+    passages = _unseen_passages(cell, longest_windows, len(distances), size)
     prefixes = cell.windows(count)[0][:, :-size]
     for index, distance in enumerate(distances):
         prefixes[:, -distance:][:, :size] = passages[:, index]
 
     endings = np.hstack([passages, np.roll(passages, -1, axis=0)])  # a window's own, and then the next one's
-    asked = zip(cell.tensor(prefixes), cell.tensor(endings), strict=True)
-    planted, control = np.hsplit(np.array([ending_losses(cell.model, *window) for window in asked]), 2)
+    prefixes_and_endings = zip(cell.tensor(prefixes), cell.tensor(endings), strict=True)
+    losses = np.array([ending_losses(cell.model, *window) for window in prefixes_and_endings])
+    planted, control = np.hsplit(losses, 2)  # each is [windows, distances]
     control = np.roll(control, 1, axis=0)  # back to the window that holds those passages
     return [Trial(*columns, documents) for columns in zip(distances, planted.T, control.T, strict=True)]
 
@@ -120,7 +132,7 @@ def ending_losses(model: Any, prefix: Tensor, endings: Tensor) -> list[float]:
 
 
 def _unseen_passages(context: Context, windows: np.ndarray, count: int, size: int) -> np.ndarray:
-    """[windows, count, size]: held-out text that is in neither the window nor its control already."""
+    """Passages [windows, count, size] of held-out text, which neither their window nor its control holds."""
     text = context.data.store.tokens
     passages = np.zeros((len(windows), count, size), np.int64)
     for number, index in np.ndindex(len(windows), count):
