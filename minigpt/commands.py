@@ -16,6 +16,7 @@ from minigpt.options import (
     InspectOptions,
     OwnCode,
     ProbeOptions,
+    ReportOptions,
     SamplingOptions,
     SweepOptions,
 )
@@ -167,21 +168,17 @@ class Sweep(Command, SweepOptions):
             sys.exit(1)
 
 
-class Report(Command):
-    """Compare finished runs and evaluations, and judge the claims.
+class Report(Command, ReportOptions):
+    """Compare finished runs and evaluations.
 
-    The report is in HTML, Markdown, CSV, LaTeX and SVG. No model is run.
+    The report is in HTML, Markdown, CSV, LaTeX, SVG and PDF. No model is run.
     """
 
     folders: Annotated[tuple[str, ...], Positional("FOLDER...", "+")]
     """Runs, evaluations, sweeps, earlier reports, or folders that hold runs."""
-    out: str | None = None
-    """Where the files go. By default, a lone sweep's or report's own folder, or else runs/report."""
-    baseline: tuple[str, ...] = ()
-    """What the other runs are compared with, as KEY=VALUE. By default, the sweep's own."""
 
     def run(self) -> None:
-        print(f"Report: {minigpt.report(self.folders, out=self.out, baseline=self.baseline)}")
+        print(f"Report: {minigpt.report(self.folders, **self.given(ReportOptions))}")
 
 
 class ScaledModelCommand(ModelCommand):

@@ -14,7 +14,7 @@ from minigpt.support.errors import UserError, errors_in, unknown
 from minigpt.support.validation import Checked, flag, split_list
 
 Flags = TypeVar("Flags", bound=Checked)
-UNSPLIT = ("text", "grid", "baseline", "models")  # lists whose items may hold commas
+UNSPLIT = ("text", "grid", "baseline", "models", "where", "label")  # lists whose items may hold commas
 
 
 class Positional(NamedTuple):

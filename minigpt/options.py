@@ -153,15 +153,33 @@ class OwnCode(Checked):
     """A Python file that registers schemes or scalings of your own. It is run, so name only one you trust."""
 
 
-class SweepOptions(OwnCode):
+class ComparingOptions(Checked):
+    """What `report` and `sweep` share."""
+
+    baseline: tuple[str | dict, ...] = ()
+    """What the other runs are compared with, as KEY=VALUE. By default, the run nearest to the defaults."""
+    tune: tuple[str, ...] = ()
+    """Compare each model at its best value of these settings. By default lr; none turns that off."""
+    claims: bool = False
+    """Judge the study's claims too. A report that is made from such a report or sweep keeps this."""
+
+
+class ReportOptions(ComparingOptions):
+    out: str | None = None
+    """Where the files go. By default, a lone sweep's or report's own folder, or else runs/report."""
+    where: tuple[str | dict, ...] = ()
+    """Report only on the runs that have these settings, each as KEY=A,B."""
+    label: tuple[str | dict, ...] = ()
+    """Give a model, scheme, scaling or text another name in the text and figures, as OLD=NEW."""
+
+
+class SweepOptions(ComparingOptions, OwnCode):
     config: str | None = None
     """The preset or config file of every run."""
     grid: tuple[str | dict, ...] = ()
     """The settings to vary, each as KEY=A,B. One value fixes a setting."""
     seeds: tuple[int, ...] = ()
     """By default 0 alone, which gives no intervals."""
-    baseline: tuple[str | dict, ...] = ()
-    """What the other runs are compared with, as KEY=VALUE. By default, the run nearest to the defaults."""
     models: tuple[str, ...] = ()
     """Existing models to measure too: run folders, or hf: and a hub id or a folder."""
     out: str | None = None

@@ -99,11 +99,14 @@ class ModelSettings(Checked):
     token_scale: Positive = 1.0
     """Multiply token vectors by this before positions are added."""
     pos_scale: Positive = 1.0
-    """Multiply position vectors, or ALiBi's slopes and FoX's first ones, by this."""
+    """Multiply position vectors, or ALiBi's slopes and FoX's first ones, by this.
+    On text, sinusoidal has 1.5 by default."""
     pos_init: Literal["smooth", "random"] = "random"
-    """How a learned table starts. In a smooth one, near positions begin with like vectors."""
+    """How a learned table starts. In a smooth one, near positions begin with like vectors.
+    On text, learned has smooth by default."""
     start_token: Literal["on", "off"] = "off"
-    """Begin every training window with the start token. Measurements and exports then do so too."""
+    """Begin every training window with the start token. Measurements and exports then do so too.
+    On text, none has it on by default."""
     norm_eps: Positive = 1e-6
     """The epsilon of every RMSNorm."""
     dropout: Annotated[float, must_be("at least 0 and below 1", lambda share: 0 <= share < 1)] = 0.0
@@ -301,9 +304,10 @@ class RecipeSettings(Checked):
     """Decoupled weight decay on the blocks' matrices."""
     clip: NotNegative = 1.0
     """Clip the gradient to this norm. 0 turns clipping off."""
-    length_warmup: Share = 0.0
-    """The share of the steps, at the start, in which attention is cut to short pieces. 0 turns it off."""
-    first_length: Length = 8
+    length_warmup: Share = 0.1
+    """The share of the steps, at the start, in which attention is cut to short pieces. 0 turns it off.
+    By default, sinusoidal and learned have 0.3, none has 0.6, and tasks and fine-tunes have 0."""
+    first_length: Length = 16
     """The length of the first of those pieces. It then doubles in equal stages."""
     copy_drill: CountOrZero = 0
     """Spend this many of the steps, at the start, on a drill that teaches copying from the context."""
@@ -380,6 +384,12 @@ class Settings(SessionSettings, RecipeSettings, DataSettings, ModelSettings):
 
 SESSION = set(SessionSettings.model_fields)  # the settings that may change when a run is resumed
 EXECUTION = SESSION - {"precision"}  # the settings that change nothing in what a run learns
+# A new run on text takes these in place of the shared defaults. docs/training.md says how they were chosen.
+SCHEME_DEFAULTS: dict[str, dict[str, Any]] = {
+    "none": {"start_token": "on", "length_warmup": 0.6},
+    "sinusoidal": {"pos_scale": 1.5, "length_warmup": 0.3},
+    "learned": {"pos_init": "smooth", "length_warmup": 0.3},
+}
 
 
 def default_settings() -> dict[str, Any]:

@@ -97,9 +97,9 @@ def either_path(request, monkeypatch):
 @pytest.fixture
 def blank_figures(monkeypatch):
     """Drawing takes most of a command's time, so tests that read only its text do without."""
-    from minigpt.report import plots
+    from minigpt.report.document import Picture
 
-    monkeypatch.setattr(plots, "as_svg", lambda draw: "<svg/>")
+    monkeypatch.setattr(Picture, "files", {"svg": b"<svg/>", "pdf": b""})
     monkeypatch.setattr("matplotlib.figure.Figure.savefig", lambda figure, file, **options: None)
 
 

@@ -152,7 +152,8 @@ def test_control_characters_in_a_name_leave_every_file_of_a_report_valid(tiny, d
     second = minigpt.train(**tiny | {"steps": 2, "data": data}, out=data.with_suffix(".run"))
     results = minigpt.evaluate(first, second, lengths="1x", scalings="none", out=tmp_path / "both")
     assert f"| {shown}.run" in results.summary()
-    folder = minigpt.report([first, second, tmp_path / "both"], out=tmp_path / "report").parent
+    folders = [first, second, tmp_path / "both"]
+    folder = minigpt.report(folders, out=tmp_path / "report", label={"rope": name}).parent
 
     figures = [ElementTree.parse(path).getroot() for path in folder.glob("figures/*.svg")]
     assert any(shown in text for figure in figures for text in figure.itertext())

@@ -35,7 +35,7 @@ def fill_the_disk(monkeypatch):
     sync = os.fsync
 
     def limited(descriptor):
-        if os.fstat(descriptor).st_size > 8000:
+        if os.fstat(descriptor).st_size > 4000:
             raise OSError(errno.ENOSPC, "No space left on device")
         sync(descriptor)
 
@@ -117,7 +117,7 @@ def test_runs_of_an_edited_scheme_are_two_models(registered_by, tiny, tmp_path):
 
 
 def test_a_bug_in_the_report_is_not_blamed_on_the_results(rope_run, tmp_path, monkeypatch):
-    monkeypatch.setattr(writing, "arms_of", lambda runs: runs[0].settings["a slip"])
+    monkeypatch.setattr(writing, "Findings", lambda record: record.runs[0].settings["a slip"])
     with pytest.raises(KeyError):
         minigpt.report(rope_run, out=tmp_path)
 

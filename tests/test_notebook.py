@@ -19,7 +19,7 @@ def test_the_tutorial_runs_and_shows_its_results(tiny, tmp_path, monkeypatch):
     schemes, scaled, frame, probed, inspected, ablation = (c.outputs[-1].data["text/html"] for c in cells[1:])
     assert all("<img" in shown for shown in (schemes, scaled, probed, ablation))
     assert (
-        "sinusoidal" in schemes and "<table" in frame and "<iframe" in inspected and "rope_theta:" in ablation
+        "sinusoidal" in schemes and "<table" in frame and "<iframe" in inspected and "theta 100" in ablation
     )
 
 

@@ -1,6 +1,7 @@
 """What each release stored must open, whole, in every later one. releases/write.py made these folders."""
 
 import csv
+import itertools
 import json
 import shutil
 from pathlib import Path
@@ -9,8 +10,11 @@ import pytest
 import torch
 
 import minigpt
+from minigpt.positions.registry import BUILT_IN
+from minigpt.presets import read_config
 from minigpt.runs import migrations
-from minigpt.training.defaults import todays_defaults
+from minigpt.training.defaults import Defaults, todays_defaults
+from minigpt.training.resolve import run_settings
 
 RELEASES = Path(__file__).parent / "releases"
 RUNS = ("finished", "sotu", "tuned", "rows", "adapted")
@@ -175,9 +179,24 @@ def test_a_default_that_changes_keeps_its_former_value_for_what_is_stored():
     """If this fails, give the former value in migrations.py. Never edit the frozen copy."""
     frozen = json.loads((RELEASES / "defaults-of-version-1.json").read_bytes())
     former = migrations.sweep_defaults(RELEASES / "042ba11" / "sweep", todays_defaults().model_dump())
-    for table in ("settings", "tasks", "presets"):  # these may gain keys
-        former[table] = {name: former[table][name] for name in frozen[table]}
-    assert {key: former[key] for key in frozen} == frozen
+    then = Defaults(**former | frozen | {"settings": former["settings"] | frozen["settings"]})
+    then.fine_tune, now = then.fine_tune | {"length_warmup": 0}, Defaults(**former)
+    plain = {"length_warmup": 0, "start_token": "off", "pos_init": "random"}
+    for preset, pos in itertools.product(frozen["presets"], BUILT_IN):
+        old, new = (
+            run_settings(read_config(preset, pos, defaults.presets) | {"pos": pos}, None, defaults)
+            for defaults in (then, now)
+        )
+        assert old == new and plain.items() <= new.model_dump().items(), (preset, pos)
+    assert now.model_dump(exclude={"presets"}) == then.model_dump(exclude={"presets"})
+
+
+def test_a_stored_sweep_or_report_keeps_its_claims(numbers):
+    for _ in range(2):  # the second time, the folder has today's format
+        minigpt.sweep("sweep.toml", out="sweep")
+        assert Path("sweep/claims.json").exists()
+    assert minigpt.report("report", out="again").with_name("claims.json").exists()
+    assert not minigpt.report("finished", out="plain").with_name("claims.json").exists()
 
 
 def test_the_former_auto_is_not_pooled_with_todays(numbers):

@@ -1,18 +1,20 @@
 """Our ratios of perplexity beside published ones, each under its paper's protocol."""
 
-import math
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from minigpt.report.document import Section, Table
-from minigpt.report.lines import cell
-from minigpt.study.arms import Arm
-from minigpt.study.claims import CHEN, HAVIV, PRESS
-from minigpt.study.effects import difference
-from minigpt.study.evidence import Evidence, get
-from minigpt.study.observations import Basis, Variant
-from minigpt.study.statistics import BySeed, Estimate
+from pandas import DataFrame
 
+from minigpt.report.document import Section, Table
+from minigpt.report.words import say
+from minigpt.study.arms import Arm
+from minigpt.study.evidence import Evidence, Schemes
+from minigpt.study.statistics import as_ratios, as_rows, one_basis, over_seeds, paired
+from minigpt.support.tables import Row, shown
+
+HAVIV = "Haviv et al., arXiv 2203.16634"
+PRESS = "Press et al., arXiv 2108.12409"
+CHEN = "Chen et al., arXiv 2306.15595"
 # Perplexities at 512, 1,012 and 3,512 tokens, as chunks; at 512, 1,024 and 2,048 with a stride of 1; at 1×.
 CHUNKS = {
     "sinusoidal": (20.05, 43.54, 178.97),
@@ -35,87 +37,72 @@ class Ratio(NamedTuple):
     what: str
     source: str
     published: float
-    ours: BySeed  # a difference of losses
+    ours: DataFrame  # differences of losses
 
 
-def beside_the_papers(arms: list[Arm]) -> Section:
-    rows = [
-        [
-            r.what,
-            f"{r.published:.2f}",
-            cell(ours := r.ours.estimate().exp(), ",.2f"),
-            _remark(ours, r.published),
-            r.source,
-        ]
-        for r in _ratios(Evidence(arms))
-        if r.ours
-    ]
-    caption = (
-        "Ratios of perplexity. The papers' models have 100 million parameters or more, other text and "
-        "lengths, and no induction loss. Our same-targets has a stride of half of 1×, where the paper's is "
-        "1, so at 1× our targets have less context: a model that keeps to its last 1× of tokens gains what "
-        "window gains. Our sliding has a stride of half the length, where the paper's is 256."
-    )
-    return Section(
-        "Beside the papers",
-        [Table(caption, ["Ratio", "Published", "Ours", "Here", "Source"], rows, prose=True)] if rows else [],
-    )
+def beside_the_papers(e: Evidence) -> Section:
+    rows = []
+    for what, source, published, ours in _ratios(e):
+        for estimate in as_rows(as_ratios(over_seeds(one_basis(ours), ["basis"]))):
+            figures = [f"{published:.2f}", shown(estimate, "mean", ",.2f")]
+            rows.append([what, *figures, _remark(estimate, published), source])
+    table = Table(say("papers"), ["Ratio", "Published", "Ours", "Here", "Source"], rows, prose=True)
+    return Section("Beside the papers", [table] if rows else [])
 
 
-def _remark(ours: Estimate, published: float) -> str:
-    here, there = ours.mean - 1, published - 1
-    if max(abs(here), abs(there)) <= ALIKE or (ours.low or math.inf) <= published <= (ours.high or 0):
+def _remark(ours: Row, published: float) -> str:
+    here, there = ours["mean"] - 1, published - 1
+    is_in_the_interval = ours["mean_low"] is not None and ours["mean_low"] <= published <= ours["mean_high"]
+    if max(abs(here), abs(there)) <= ALIKE or is_in_the_interval:
         return "alike"
     if here * there < 0 and min(abs(here), abs(there)) > ALIKE:
         return "the other way"
     if abs(here) > 2 * abs(there):
         return "a far larger change"
-    return "a far smaller change" if 2 * abs(here) < abs(there) else "alike"
-
-
-def _name(arms: dict[str, Arm], pos: str) -> str:
-    scale = arms[pos]["pos_scale"] if pos in arms else 1
-    return pos if scale == 1 else f"{pos} (scale {scale:g})"
-
-
-def _of_schemes(arms: dict[str, Arm]) -> Iterator[Ratio]:
-    text = f", on {next(iter(arms.values())).named['data']}"
-    for pos in [pos for pos in SCHEMES if pos != "none"]:
-        gap = difference(*(get(arms.get(name), "validation", "loss") for name in (pos, "none")))
-        yield Ratio(
-            f"{_name(arms, pos)} relative to none{text}",
-            f"{HAVIV}, Table 1",
-            SCHEMES[pos] / SCHEMES["none"],
-            gap,
-        )
-    tables = (("chunks", CHUNKS, (2, 7), "Table 2"), ("same-targets", STRIDE_1, (2, 4), "Tables 13 to 15"))
-    for protocol, table, multiples, place in tables:
-        for pos, (at_home, *beyond) in table.items():
-            for multiple, published in zip(multiples, beyond, strict=True):
-                rise = difference(*(_loss(arms.get(pos), protocol, m) for m in (multiple, 1)))
-                what = f"{_name(arms, pos)} at {multiple}× relative to 1×, {protocol}{text}"
-                yield Ratio(what, f"{PRESS}, {place}", published / at_home, rise)
+    if 2 * abs(here) < abs(there):
+        return "a far smaller change"
+    return "alike"
 
 
 def _ratios(e: Evidence) -> Iterator[Ratio]:
-    for arms in filter(None, [e.prose, e.copying if e.copying != e.prose else {}]):
-        yield from _of_schemes(arms)
-    rope = e.extendable
-    found = [("linear, untuned,", "Table 3", LINEAR, _loss(rope, "sliding", 4, Variant("linear")))]
+    yield from _of_schemes(e, e.for_word_order)
+    if e.copying != e.for_word_order:
+        yield from _of_schemes(e, e.copying)
+
+    at_1x = _loss(e, e.extendable, 1, "sliding")
+    what = "{} at 4× relative to 1×, sliding".format
+    untuned = _loss(e, e.extendable, 4, "sliding", "linear")
+    yield Ratio(what("linear, untuned,"), f"{CHEN}, Table 3", LINEAR / LLAMA, paired(untuned, at_1x))
     for scaling, (steps, published) in TUNED.items():
         if arm := e.tuned(scaling):
-            what = f"{scaling.replace('none', 'unscaled')}, tuned for {arm['steps']:,} steps,"
-            found.append((what, f"Table 1, after {steps:,} steps", published, _loss(arm, "sliding", 1)))
-    for what, place, published, ours in found:
-        rise = difference(ours, _loss(rope, "sliding", 1))
-        yield Ratio(f"{what} at 4× relative to 1×, sliding", f"{CHEN}, {place}", published / LLAMA, rise)
+            name = f"{scaling.replace('none', 'unscaled')}, tuned for {arm['steps']:,} steps,"
+            rise = paired(_loss(e, arm, 1, "sliding"), at_1x)
+            yield Ratio(what(name), f"{CHEN}, Table 1, after {steps:,} steps", published / LLAMA, rise)
 
 
-def _loss(arm: Arm | None, protocol: str, multiple: int, variant: Variant | None = None) -> BySeed:
-    def is_sampled(basis: Basis) -> bool:  # which gives each length other targets
-        return protocol != "same-targets" and "at most" in basis.targets
+def _of_schemes(e: Evidence, arms: Schemes) -> Iterator[Ratio]:
+    def named(pos: str, words: str) -> str:
+        scale = arms[pos]["pos_scale"]
+        name = pos if scale == 1 else f"{pos} (scale {scale:g})"
+        return f"{name} {words}, on {arms[pos].named['data']}"
 
-    found = get(arm, "evaluate", "loss", variant, length=arm and multiple * arm["context"]).values
-    return BySeed(
-        {key: value for key, value in found.items() if key[0].protocol == protocol and not is_sampled(key[0])}
-    )
+    for pos in [pos for pos in SCHEMES if pos in arms and pos != "none"]:
+        gap = paired(e.rows(arms[pos], "validation", "loss"), e.rows(arms.get("none"), "validation", "loss"))
+        yield Ratio(named(pos, "relative to none"), f"{HAVIV}, Table 1", SCHEMES[pos] / SCHEMES["none"], gap)
+    tables = (("chunks", CHUNKS, (2, 7), "Table 2"), ("same-targets", STRIDE_1, (2, 4), "Tables 13 to 15"))
+    for protocol, table, multiples, place in tables:
+        for pos in [pos for pos in table if pos in arms]:
+            at_1x, *beyond = table[pos]
+            for multiple, published in zip(multiples, beyond, strict=True):
+                rise = paired(_loss(e, arms[pos], multiple, protocol), _loss(e, arms[pos], 1, protocol))
+                what = named(pos, f"at {multiple}× relative to 1×, {protocol}")
+                yield Ratio(what, f"{PRESS}, {place}", published / at_1x, rise)
+
+
+def _loss(e: Evidence, arm: Arm | None, multiple: int, protocol: str, scaling: str = "") -> DataFrame:
+    """Under any protocol but same-targets, a sample would give each length other targets."""
+    losses = e.loss(arm, multiple, scaling, protocol)
+    if protocol == "same-targets":
+        return losses
+    whole = [number for number, basis in e.study.bases.items() if "at most" not in basis.targets]
+    return losses[losses["basis"].isin(whole)]

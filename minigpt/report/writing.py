@@ -1,89 +1,117 @@
-"""`report`: from folders to a report's files."""
+"""`report`: from folders and options to the files of a report."""
 
-import csv
-import io
 import json
-from collections import Counter
-from collections.abc import Iterable
-from dataclasses import replace
+import re
 from pathlib import Path
 
-from minigpt.report import document, findings, method
-from minigpt.report.answer import answer
-from minigpt.report.document import Element, Paragraph, Picture, Section, Table, Verdicts
-from minigpt.report.outsiders import side_by_side
+from pandas import DataFrame
+
+from minigpt.options import ReportOptions, takes
+from minigpt.report import document
+from minigpt.report.document import Element, Picture
+from minigpt.report.findings import Findings
 from minigpt.report.papers import beside_the_papers
-from minigpt.report.perplexity import Perplexity
+from minigpt.report.sections import sections_of, verdicts_section
 from minigpt.runs.records import RESULTS, Json, Report
-from minigpt.settings import Settings
-from minigpt.study.arms import arms_of
-from minigpt.study.claims import GROUPS, judge_claims
-from minigpt.study.effects import families, require_baseline
-from minigpt.study.frame import COLUMNS, frame_rows
-from minigpt.study.gathering import Folders, as_paths, gather, shareable_settings
-from minigpt.support.files import PathLike, write_together
+from minigpt.study import selection
+from minigpt.study.claims import judge_claims, read_claims
+from minigpt.study.evidence import Evidence
+from minigpt.study.gathering import Folders, as_paths, gather
+from minigpt.support.errors import UserError, progress, warn
+from minigpt.support.files import write_together
 from minigpt.support.lock import holds, own_names, require_free
 from minigpt.support.tables import inert
-from minigpt.support.validation import Assignments, assigned
-from minigpt.training.resolve import normalised
+from minigpt.support.validation import assigned
 
 DEFAULT_OUT = Path("runs", "report")
 FILES = (RESULTS, "claims.json", "results.csv", "table.tex", "report.md", "report.html")
+IN_A_TERMINAL = ("The answer", "Models side by side")
+NOT_IN_LATEX = ("Probes", "Method")
 
 
-def report(folders: Folders, *, out: PathLike | None = None, baseline: Assignments = ()) -> Path:
+@takes(ReportOptions)
+def report(folders: Folders, *, options: ReportOptions) -> Path:
     """Write a report on runs, evaluations, sweeps or earlier reports, and return its report.html."""
-    return write_report(folders, out, baseline)[0]
+    return write_report(folders, options)[0]
 
 
-def write_report(
-    folders: Folders, out: PathLike | None, baseline: Assignments = ()
-) -> tuple[Path, list[Element], str]:
-    """The path of report.html, what it opens with, and results.csv."""
-    asked = shareable_settings(normalised(Settings.typed(assigned(baseline, "--baseline"))))
+def write_report(folders: Folders, options: ReportOptions) -> tuple[Path, list[Element], str]:
+    """Return the path of report.html, what it opens with, and the text of results.csv."""
     given = as_paths(folders)
-    has_a_home = len(given) == 1 and (holds(given[0], "sweep") or holds(given[0], "report"))
-    folder = Path(out).expanduser() if out else given[0] if has_a_home else DEFAULT_OUT
-    record = gather(given)
-    require_baseline(asked, [run.settings for run in record.runs])
-    record.baseline = asked or record.baseline
-    files, opening = _files(record)
+    folder = _out_folder(given, options)
+    files, opening = _files(_record(given, options))
     require_free(folder, "report", files)
-
     (folder / "figures").mkdir(parents=True, exist_ok=True)
     write_together(folder, files, replacing=own_names(folder, "report"))
-    return folder / "report.html", opening, files["results.csv"]
+    return folder / "report.html", opening, str(files["results.csv"])
 
 
-def _files(record: Report) -> tuple[dict[str, str], list[Element]]:
-    arms, models = arms_of(record.runs), record.models
-    named = filter(None, [record.baseline, *(sweep.baseline for sweep in record.sweeps)])
-    compared, claims = families(arms, next(named, {})), judge_claims(arms, models)
-    tested, perplexity = [claim for claim in claims if claim["verdict"] != "not tested"], Perplexity(compared)
-    opening = [answer(compared, perplexity.main_pictures()), side_by_side(models, arms)]
-    lengths, papers = perplexity.against_length(), beside_the_papers(arms)
-    sections = [
-        *(*opening, lengths, Section("Verdicts", _verdicts(tested, claims)), papers),
-        *(perplexity.by_position(), perplexity.learning(), findings.recall(arms), findings.word_order(arms)),
-        *([method.dials(), method.method(record, arms), method.limits(record, arms)] if arms else []),
-        method.rebuilding(record),
-    ]
-    sections = _with_distinct_names([section for section in sections if section.elements])
+def _out_folder(given: list[Path], options: ReportOptions) -> Path:
+    folder = DEFAULT_OUT
+    if options.out:
+        folder = Path(options.out).expanduser()
+    elif len(given) == 1 and not options.where and (holds(given[0], "sweep") or holds(given[0], "report")):
+        folder = given[0]
+    if options.where and folder.resolve() in [path.resolve() for path in given]:
+        raise UserError(
+            f"--where would drop the other runs from the results in {folder}. Choose another --out."
+        )
+    return folder
+
+
+def _record(given: list[Path], options: ReportOptions) -> Report:
+    """Gather the results. The options are kept with them, and replace those of an earlier report."""
+    baseline = selection.as_stored(assigned(options.baseline, "--baseline"))
+    tune = selection.tuned_settings(options.tune)
+    labels = _new_names(options.label)
+    record = gather(given)
+    if options.where:
+        record.runs, record.models = selection.runs_where(record.runs, options.where), []
+    selection.require_baseline(baseline, [run.settings for run in record.runs])
+    record.baseline = baseline or record.baseline
+    record.tune = tune or record.tune
+    record.labels |= labels
+    if "claims" in options.model_fields_set:
+        record.claims = options.claims
+    return record
+
+
+def _new_names(given: tuple[str | dict, ...]) -> dict[str, str]:
+    names: dict[str, str] = {}
+    for item in given:
+        if isinstance(item, dict):
+            names |= {str(old): str(new) for old, new in item.items()}
+        elif match := re.fullmatch(r"(?s)(.+?)=(.+)", item):
+            names[match[1]] = match[2]
+        else:
+            raise UserError(f"--label takes OLD=NEW, as in rope=RoPE. It got {item!r}.")
+    return names
+
+
+def _files(record: Report) -> tuple[dict[str, str | bytes], list[Element]]:
+    """Return the content of each file by its name, and the part of the report that a terminal shows."""
+    found = Findings(record)
+    files: dict[str, str | bytes] = {RESULTS: _as_json(record)}  # first, since it marks the others as ours
+    of_the_study = []
+    if record.claims:
+        evidence = Evidence(found.study)
+        claims = judge_claims(evidence, read_claims())
+        by_id = sorted(claims, key=lambda claim: claim["id"])
+        files["claims.json"] = json.dumps(by_id, indent=1, ensure_ascii=False) + "\n"
+        of_the_study = [verdicts_section(claims), beside_the_papers(evidence)]
+    sections = sections_of(found, of_the_study)
+    for unused in record.labels.keys() - found.used_labels:
+        warn(f"--label {unused} changes nothing, since nothing in the report has that name.")
+
     title = record.sweeps[0].title if record.sweeps else "A report on positional schemes"
-    tables = [e for section in (*opening, lengths, papers) for e in section.elements if isinstance(e, Table)]
-    pictures = [
-        element for section in sections for element in section.elements if isinstance(element, Picture)
-    ]
-    files = {
-        RESULTS: _as_json(record),  # first, since it marks the other files as ours
-        "claims.json": json.dumps(claims, indent=1, ensure_ascii=False) + "\n",
-        "results.csv": _as_csv(frame_rows(arms, models)),
-        "table.tex": document.as_latex(tables + [document.verdict_table(tested)] * bool(tested)),
-        "report.md": document.as_markdown(title, sections),  # and this the figures
-        **{f"figures/{picture.name}.svg": picture.svg for picture in pictures},
-        "report.html": document.as_html(title, sections),
-    }
-    return files, [element for section in opening for element in section.elements]
+    files["results.csv"] = _as_csv(found.study.frame())
+    files["table.tex"] = document.as_latex([each for each in sections if each.title not in NOT_IN_LATEX])
+    files["report.md"] = document.as_markdown(title, sections)  # before the figures, which it marks as ours
+    for picture in progress([each for section in sections for each in section.of_kind(Picture)], "Drawing"):
+        files |= {f"figures/{picture.name}.{suffix}": image for suffix, image in picture.files.items()}
+    files["report.html"] = document.as_html(title, sections)
+    summary = [section for section in sections if section.title in IN_A_TERMINAL] or sections[:1]
+    return files, [element for section in summary for element in section.elements]
 
 
 def _as_json(record: Report) -> str:
@@ -93,39 +121,10 @@ def _as_json(record: Report) -> str:
     return head.removesuffix("}") + ', "runs": [\n' + ",\n".join(lines) + "\n]}\n"
 
 
-def _as_csv(rows: Iterable[Json]) -> str:
-    """Return the frame of `minigpt.results` as text. pandas would write a length of 256 as 256.0."""
-    text = io.StringIO()
-    writer = csv.writer(text, lineterminator="\n")
-    writer.writerow(COLUMNS)
-    for row in rows:
-        writer.writerow([inert(row.get(column)) for column in COLUMNS])
-    return text.getvalue()
-
-
-def _verdicts(tested: list[Json], claims: list[Json]) -> list[Element]:
-    if not tested:
-        return []
-    in_order = [claim.id for group in GROUPS.values() for claim in group]
-    untested = len(claims) - len(tested)
-    rest = f"These runs could not test {untested} of the claims. claims.json says what each needs."
-    return [
-        Verdicts(sorted(tested, key=lambda claim: in_order.index(claim["id"]))),
-        *[Paragraph(rest)] * (tested != claims),
-    ]
-
-
-def _with_distinct_names(sections: list[Section]) -> list[Section]:
-    counts: Counter[str] = Counter()
-
-    def numbered(picture: Picture) -> Picture:
-        counts[picture.name] += 1
-        return (
-            picture
-            if counts[picture.name] == 1
-            else replace(picture, name=f"{picture.name}-{counts[picture.name]}")
-        )
-
-    return [
-        Section(s.title, [numbered(b) if isinstance(b, Picture) else b for b in s.elements]) for s in sections
-    ]
+def _as_csv(frame: DataFrame) -> str:
+    """Return the frame as text, in which no cell would be run as a formula."""
+    for column in frame:
+        changed: Json = {value: inert(value) for value in frame[column].unique() if isinstance(value, str)}
+        if any(old != new for old, new in changed.items()):
+            frame[column] = [changed.get(value, value) for value in frame[column]]
+    return frame.to_csv(index=False, lineterminator="\n")

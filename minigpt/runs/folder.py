@@ -218,13 +218,31 @@ def home_of(source: str, run: Run | None) -> Path:
 
 def read_metrics(folder: Path) -> list[Json]:
     """Read metrics.jsonl, which has one line for each step. A damaged line is left out."""
-    rows = []
+    return _metrics_in(_lines_of_metrics(folder))
+
+
+def read_curve(folder: Path, steps: int) -> list[list[float]] | None:
+    """Return the tokens seen and the loss at each validation, or None if some of the steps are lost."""
+    lines = _lines_of_metrics(folder)
+    rows = _metrics_in([line for line in lines if b"val_loss" in line])  # To parse them all would be slow.
+    if len(lines) < steps or not _metrics_in(lines[-1:]):
+        return None
+    return [[row["tokens"], row["val_loss"]] for row in rows]
+
+
+def _lines_of_metrics(folder: Path) -> list[bytes]:
     with suppress(FileNotFoundError):
-        for line in (folder / "metrics.jsonl").read_bytes().splitlines():
-            with suppress(ValueError, RecursionError):  # a kill can cut the last line short
-                row = json.loads(line)
-                if isinstance(row, dict) and {"step", "loss", "tokens"} <= row.keys():
-                    rows.append(row)
+        return (folder / "metrics.jsonl").read_bytes().splitlines()
+    return []
+
+
+def _metrics_in(lines: list[bytes]) -> list[Json]:
+    rows = []
+    for line in lines:
+        with suppress(ValueError, RecursionError):  # a kill can cut the last line short
+            row = json.loads(line)
+            if isinstance(row, dict) and {"step", "loss", "tokens"} <= row.keys():
+                rows.append(row)
     return rows
 
 

@@ -21,7 +21,7 @@ from minigpt.data.overlap import Sketch
 from minigpt.data.sources import Files, Selector, Source, is_on_the_hub, select
 from minigpt.data.textfile import format_suffix, read_lines
 from minigpt.data.tokenizer import Origin, Tokenizer
-from minigpt.runs.records import RESTORE, Json, Report, RunRecord, read_record
+from minigpt.runs.records import RESTORE, Json, Report, RunRecord, SweepIndex, read_record
 from minigpt.settings import ModelSettings, Settings, SourceSettings, default_settings
 from minigpt.support.errors import Damaged, UserError, held_warnings, warn
 from minigpt.support.files import read_json
@@ -31,8 +31,10 @@ from minigpt.support.lock import FORMAT_VERSION
 # are today, and tests/test_released_formats.py fails if one of those changes.
 # A record that lacks a setting is older than the setting. So a new setting needs a line here only if its
 # default is not what minigpt did before.
-FORMER_SETTINGS: Json = {"split": "position"}
-FORMER_DEFAULTS: Json = {"small_text": None}  # the other keys of a sweep's defaults.json
+FORMER_SETTINGS: Json = {"split": "position", "length_warmup": 0.0}
+# These are the other keys of a sweep's defaults.json.
+FORMER_DEFAULTS: Json = {"small_text": None, "schemes": {}, "claims": True}
+FORMER_CPU_CODE: Json = {"scheme": {"alibi": {"pos_scale": 3}, "fox": {"pos_scale": 3}}}
 
 
 def current_settings(stored: Json) -> Json:
@@ -160,6 +162,8 @@ def restore_origin(
 def read_report(path: Path) -> Report:
     """Read a report's results.json, and bring it up to date."""
     report = read_record(path, Report, "Run report again on the runs that it came from.")
+    if report.format_version == 1:  # every report judged the claims then
+        report.claims = True
     for run in report.runs:
         run.settings = current_settings(run.settings)
         # If the report lacks the real size, take the one that was asked for. No BPE has under 257 tokens.
@@ -226,12 +230,21 @@ def _rename(measurement: Json, scaling: str, name: str) -> None:
 # has only if it works these out as it did then.
 
 
+def read_sweep_index(path: Path) -> SweepIndex:
+    """Read a sweep's sweep.json, and bring it up to date."""
+    index = read_record(path, SweepIndex, "Move it away, and run the sweep again.")
+    if index.format_version == 1:
+        index.claims = True
+    return index
+
+
 def sweep_defaults(sweep: Path, todays: Json) -> Json:
     """Return the defaults of a sweep that has no defaults.json: those of version 1 if it began then."""
     for path in [sweep / "sweep.json", *sweep.glob("runs/*/config.json")]:
         with suppress(Damaged):
             if read_json(path).get("format_version") == 1:
-                return todays | FORMER_DEFAULTS | {"settings": current_settings({})}
+                presets = todays["presets"] | {"cpu-code": todays["presets"]["cpu-code"] | FORMER_CPU_CODE}
+                return todays | FORMER_DEFAULTS | {"settings": current_settings({}), "presets": presets}
     return todays
 
 

@@ -227,6 +227,8 @@ class About(Record):
 class SweepIndex(About, Stored):
     """A sweep's sweep.json."""
 
+    tune: list[str] = []
+    claims: bool = False
     runs: list[SweepRun]
     models: list[SweepModel] = []
     failures: list[Failure]
@@ -263,7 +265,11 @@ class Report(Stored):
 
     sweeps: list[About]
     missing: list[str]  # each job or run that was left out, with the cause
+    # These four are the options of `report` that it was made with.
     baseline: Json = {}
+    tune: list[str] = []
+    labels: dict[str, str] = {}
+    claims: bool = False
     models: list[ReportedModel] = []
     runs: list[ReportedRun]
 

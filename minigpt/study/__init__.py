@@ -1,1 +1,1 @@
-"""Sweeps, statistics over seeds, the claims and the report. A report reads files and never runs a model."""
+"""The results frame, its statistics over seeds, and the claims. Nothing here runs a model or needs torch."""

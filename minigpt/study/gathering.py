@@ -12,7 +12,7 @@ from typing import Any
 
 from minigpt.data.corpus import HELD_OUT_PART
 from minigpt.runs import migrations
-from minigpt.runs.folder import Run, home_of, read_metrics
+from minigpt.runs.folder import Run, home_of, read_curve
 from minigpt.runs.records import (
     RESULTS,
     About,
@@ -20,12 +20,10 @@ from minigpt.runs.records import (
     Report,
     ReportedModel,
     ReportedRun,
-    SweepIndex,
-    read_record,
     read_results,
 )
 from minigpt.settings import EXECUTION
-from minigpt.support.errors import UserError, warn
+from minigpt.support.errors import UserError, progress, warn
 from minigpt.support.files import PathLike
 from minigpt.support.lock import FORMAT_VERSION, holds
 
@@ -51,7 +49,7 @@ def as_paths(folders: Folders) -> list[Path]:
 def gather(folders: list[Path]) -> Report:
     """Read all that these folders hold. A run that is found several times has its measurements merged."""
     report = Report(format_version=FORMAT_VERSION, sweeps=[], missing=[], runs=[])
-    for folder in folders:
+    for folder in progress(folders, "Reading runs"):
         _add_folder(report, folder)
     if not report.runs and not report.models:
         raise UserError(f"there is no finished run in {', '.join(map(str, folders))}. Finish one first.")
@@ -103,7 +101,7 @@ def _add_folder(report: Report, folder: Path) -> None:
                 f"{folder} holds no run, sweep or report. "
                 "Give a folder made by train, evaluate, sweep or report."
             )
-        for child in children:
+        for child in progress(children, "Reading runs"):
             _add_folder(report, child)
 
 
@@ -133,18 +131,23 @@ def _add_report(report: Report, folder: Path) -> None:
     report.sweeps += earlier.sweeps
     report.missing += earlier.missing
     report.baseline = report.baseline or earlier.baseline
+    report.tune = report.tune or earlier.tune
+    report.labels = earlier.labels | report.labels
+    report.claims |= earlier.claims
     report.models += earlier.models
     report.runs += earlier.runs
 
 
 def _add_sweep(report: Report, folder: Path) -> None:
     """Add what the sweep's index lists. Its folder may also hold runs that it no longer asks for."""
-    index = read_record(folder / "sweep.json", SweepIndex, "Move it away, and run the sweep again.")
+    index = migrations.read_sweep_index(folder / "sweep.json")
+    report.tune = report.tune or index.tune
+    report.claims |= index.claims
     baseline = shareable_settings(index.baseline)
     report.sweeps.append(About(title=index.title, command=index.command, baseline=baseline))
     report.missing += [f"{failure.job}: {failure.cause}" for failure in index.failures]
     failed = {failure.job for failure in index.failures}
-    for run in index.runs:
+    for run in progress(index.runs, "Reading runs"):
         if Path(run.folder).name not in failed:
             _add_run(report, folder / run.folder, _read(map(folder.joinpath, run.results)))
     for model in index.models:
@@ -197,11 +200,10 @@ def _add_run(report: Report, folder: Path, measurements: Measurements) -> None:
 
 
 def _learning_curve(run: Run) -> list[list[float]]:
-    steps = read_metrics(run.folder)
-    if len(steps) < run.settings.steps:
+    curve = read_curve(run.folder, run.settings.steps)
+    if curve is None:
         warn(f"{run.folder / 'metrics.jsonl'} has lost some steps, so the run's learning curve is left out.")
-        return []
-    return [[step["tokens"], step["val_loss"]] for step in steps if "val_loss" in step]
+    return curve or []
 
 
 def _shareable(measurement: Json, settings: Json) -> Json:

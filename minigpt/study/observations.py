@@ -1,11 +1,9 @@
-"""A model's results as one flat list of values, from which the frame, the claims and the tables all pick."""
+"""A model's results as one flat list of values, which become the rows of the results frame."""
 
 import math
 from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
-from minigpt.measure.plan import label
-from minigpt.positions.registry import takes_scalings
 from minigpt.probe_registry import PROBES
 from minigpt.runs.records import Json, ReportedRun
 from minigpt.study.gathering import rounded
@@ -39,22 +37,13 @@ class Basis(NamedTuple):
         return words + self.targets
 
 
-class Variant(NamedTuple):
-    """A scaling other than the model's own."""
-
-    scaling: str
-    factor: float | None = None  # if it is fixed
-
-    def __str__(self) -> str:
-        return label(*self)
-
-
 class Observation(NamedTuple):
     """One measured value. docs/study.md lists the sources."""
 
     source: str
     basis: Basis
-    variant: Variant | None
+    scaling: str | None  # None if the source has no choice of scalings
+    fixed_factor: float | None  # if --factor fixed it
     length: int | None
     factor: float | None  # the one that the scaling took at this length
     item: Any  # a distance, a span, a layer or the like
@@ -83,34 +72,24 @@ def observations(run: ReportedRun) -> Iterator[Observation]:
             remarks += f", scheme file {measurement['code_hash'][:8]}"
         if measurement["training_length"] != run.settings["context"]:  # the scalings extend from there
             remarks += f", 1× taken as {measurement['training_length']:,}"
-        yield from measured(
-            measurement, run.settings["rope_scaling"], remarks, run.settings["start_token"] == "on"
-        )
+        yield from measured(measurement, remarks, run.settings["start_token"] == "on")
 
 
 def sample_size(measurement: Json) -> float:
     return measurement.get("samples") or measurement["max_tokens"] or math.inf
 
 
-def measured(
-    measurement: Json, own_scaling: str = "none", remarks: str = "", own_start: bool = False
-) -> Iterator[Observation]:
-    """Yield the values in the results of one `evaluate` or `probe`. `remarks` go into their basis."""
+def measured(measurement: Json, remarks: str = "", own_start: bool = False) -> Iterator[Observation]:
+    """Return the values in the results of one `evaluate` or `probe`. `remarks` go into their basis."""
     # Runs that each get the start token as they were trained may be compared.
     if measurement["start_token"] and not own_start:
         remarks += ", with start tokens"
     if own_start and not measurement["start_token"]:
         remarks += ", without its start token"
     basis = Basis(measurement["data_hash"], measurement["tokenizer_hash"], measurement["precision"], remarks)
-    as_trained = {Variant(own_scaling)}
-    if not takes_scalings(measurement["pos"]):
-        as_trained.add(Variant("auto"))
-
-    read = _in_probing if "probes" in measurement else _in_evaluation
-    for observation in read(measurement, basis):
-        if observation.variant in as_trained:
-            observation = observation._replace(variant=None)
-        yield observation
+    if "probes" in measurement:
+        return _in_probing(measurement, basis)
+    return _in_evaluation(measurement, basis)
 
 
 def _in_evaluation(evaluation: Json, basis: Basis) -> Iterator[Observation]:
@@ -163,10 +142,15 @@ def _in_row(
     source: str, basis: Basis, row: Json, metrics: Iterable[str], item: Any = None
 ) -> Iterator[Observation]:
     """Yield those of the metrics that a row of stored results has a value for."""
-    variant = None
-    if "scaling" in row:
-        variant = Variant(row["scaling"], row.get("fixed_factor"))
-    place = source, basis, variant, row.get("length"), row.get("factor"), item
+    place = (
+        source,
+        basis,
+        row.get("scaling"),
+        row.get("fixed_factor"),
+        row.get("length"),
+        row.get("factor"),
+        item,
+    )
     for metric in metrics:
         if row.get(metric) is not None:
             yield Observation(

@@ -1,140 +1,63 @@
-"""Means and 95% intervals over seeds, differences paired by seed, and the verdict that an interval gives."""
+"""Means and 95% intervals over seeds, and differences that are paired by seed.
 
-import math
-import statistics
-from collections import Counter
-from collections.abc import Callable
-from dataclasses import dataclass
-from typing import Literal, NamedTuple
+These take rows of the results frame, in which each `value` is from one seed.
+"""
 
-from minigpt.study.observations import Basis
-from minigpt.support.errors import UserError
-from minigpt.support.tables import Row, shown
+import numpy as np
+from pandas import DataFrame
+from scipy.special import stdtrit
 
-Verdict = Literal["reproduced", "contradicted", "inconclusive", "not tested"]
-Side = Literal["below", "above"]
+from minigpt.support.tables import Row
+
+ENDS = ["mean", "mean_low", "mean_high"]
 
 
-class Incomparable(UserError):
-    """Two metrics that were not measured on the same tokens."""
+def over_seeds(rows: DataFrame, by: list[str]) -> DataFrame:
+    """Give each group of rows its `mean`, Student's interval, its count of `seeds`, and their `dots`.
+
+    One seed gives no interval. A pretrained model has no seeds, and keeps its interval over documents.
+    """
+    groups = rows.groupby(by, sort=False, dropna=False)
+    found = groups.agg(
+        mean=("value", "mean"), spread=("value", "sem"), seeds=("seed", "count"), dots=("value", list)
+    )
+    margin = stdtrit(found["seeds"] - 1, 0.975) * found.pop("spread")
+    found["mean_low"] = found["mean"] - margin
+    found["mean_high"] = found["mean"] + margin
+    for end in {"low", "high"} & set(rows):
+        found[f"mean_{end}"] = found[f"mean_{end}"].where(found["seeds"] > 0, groups[end].first())
+    return found.reset_index()
 
 
-class Estimate(NamedTuple):
-    mean: float
-    low: float | None  # one seed gives no interval
-    high: float | None
-    seeds: int
+def paired(rows: DataFrame, others: DataFrame, on: tuple[str, ...] = ()) -> DataFrame:
+    """Subtract from each row the one among `others` that has its seed, its basis and these columns.
 
-    def exp(self) -> "Estimate":
-        """From losses to perplexities, or from their differences to ratios."""
-        mean, low, high = (x if x is None else math.exp(min(x, 700)) for x in self[:3])
-        return Estimate(mean or 0.0, low, high, self.seeds)
-
-    def row(self) -> Row:
-        return {"mean": self.mean, "mean_low": self.low, "mean_high": self.high}
+    A row with no partner is left out, so values of different texts, tokenizers or targets never meet.
+    """
+    keys = ["basis", "seed", *on]
+    both = rows.merge(others[[*keys, "value"]], on=keys, suffixes=("", "_other"))
+    both["value"] -= both.pop("value_other")
+    return both.drop(columns=["low", "high"], errors="ignore")
 
 
-@dataclass(frozen=True)
-class BySeed:
-    """One metric for each seed."""
-
-    values: dict[tuple[Basis, int], float]  # by (basis, seed)
-
-    def __bool__(self) -> bool:
-        return bool(self.values)
-
-    def __sub__(self, other: "BySeed") -> "BySeed":
-        """Seeds that only one side has are left out."""
-        if self and other and not self.bases().keys() & other.bases().keys():
-            raise Incomparable(
-                "the two sides differ in their tokenizer, text or targets, so they are not compared"
-            )
-        return BySeed(
-            {key: value - other.values[key] for key, value in self.values.items() if key in other.values}
-        )
-
-    def map(self, function: Callable[[float], float]) -> "BySeed":
-        return BySeed({key: function(value) for key, value in self.values.items()})
-
-    def bases(self) -> Counter[Basis]:
-        return Counter(basis for basis, _ in self.values)
-
-    def basis(self) -> Basis:
-        """The first of those that have the most seeds."""
-        return self.bases().most_common(1)[0][0]
-
-    def estimate(self) -> Estimate:
-        """Student's t, on one basis. Bases are never mixed."""
-        from scipy.special import stdtrit
-
-        chosen = self.basis()
-        values = [value for (basis, _), value in self.values.items() if basis == chosen]
-        mean, count = statistics.fmean(values), len(values)
-        if count == 1:
-            return Estimate(mean, None, None, 1)
-        margin = float(stdtrit(count - 1, 0.975)) * statistics.stdev(values) / math.sqrt(count)
-        return Estimate(mean, mean - margin, mean + margin, count)
+def as_ratios(estimates: DataFrame) -> DataFrame:
+    """Turn the result of `over_seeds` from losses to perplexities, or from their differences to ratios."""
+    ends = {end: np.exp(estimates[end].astype(float).clip(upper=700)) for end in ENDS}  # more would overflow
+    return estimates.assign(**ends, dots=[np.exp(dots) for dots in estimates["dots"]])
 
 
-class Part(NamedTuple):
-    """One comparison that a claim rests on."""
-
-    what: str
-    needs: str
-    verdict: Verdict
-    found: str
-    estimate: Estimate | None = None
-    basis: str | None = None
+def one_basis(rows: DataFrame) -> DataFrame:
+    """Keep the rows of the basis that has the most, or of the first among equals. Bases are never mixed."""
+    if rows.empty:
+        return rows
+    return rows[rows["basis"] == rows.groupby("basis", sort=False).size().idxmax()]
 
 
-def judge(
-    what: str,
-    metric: Callable[[], BySeed],
-    side: Side,
-    threshold: float,
-    form: str = ".3f",
-    ratio: bool = False,
-) -> Part:
-    """Over seeds. A `ratio` is given as a difference of logarithms."""
-    try:
-        values = metric()
-    except Incomparable as reason:
-        return weigh(what, None, side, threshold, form)._replace(found=str(reason))
-    if not values:
-        return weigh(what, None, side, threshold, form)
-    part = weigh(what, values.estimate().exp() if ratio else values.estimate(), side, threshold, form)
-    alone = " (one seed, no interval)" * (values.estimate().low is None)
-    return part._replace(found=part.found + alone, basis=str(values.basis()))
+def is_clear(estimate: Row, from_: float = 0) -> bool:
+    """Whether the estimate has an interval, and all of that lies on one side of the given value."""
+    return estimate["mean_low"] is not None and not estimate["mean_low"] <= from_ <= estimate["mean_high"]
 
 
-def weigh(what: str, estimate: Estimate | None, side: Side, threshold: float, form: str = ".3f") -> Part:
-    """The whole 95% interval must lie on one side."""
-    needs = f"{side} {threshold:.0%}" if "%" in form else f"{side} {threshold:g}"
-    if not estimate:
-        return Part(what, needs, "not tested", "not measured")
-    verdict: Verdict = "inconclusive"
-    if estimate.low is not None and estimate.high is not None:
-        if estimate.high < threshold:
-            verdict = "reproduced" if side == "below" else "contradicted"
-        elif estimate.low > threshold:
-            verdict = "reproduced" if side == "above" else "contradicted"
-    return Part(what, needs, verdict, shown(estimate.row(), "mean", form), estimate)
-
-
-def judge_exactly(what: str, values: list[float], tolerance: float, form: str = ".1e") -> Part:
-    """An identity is not a matter of chance, so it needs no interval: every run must hold it."""
-    needs = f"at most {tolerance:g} in every run"
-    if not values:
-        return Part(what, needs, "not tested", "not measured")
-    worst = max(values)
-    found = f"at most {worst:{form}}, in {len(values)} run{'s' * (len(values) > 1)}"
-    verdict: Verdict = "reproduced" if worst <= tolerance else "contradicted"
-    return Part(what, needs, verdict, found, Estimate(worst, None, None, len(values)))
-
-
-def overall(parts: list[Part]) -> Verdict:
-    """A claim says that all of its parts hold, so one that fails is enough to contradict it."""
-    verdicts = {part.verdict for part in parts} or {"not tested"}
-    if "contradicted" in verdicts:
-        return "contradicted"
-    return verdicts.pop() if len(verdicts) == 1 else "inconclusive"
+def as_rows(frame: DataFrame) -> list[Row]:
+    """Return a dict for each row, as tables, plots and sentences take them. A missing value is None."""
+    return frame.astype(object).where(frame.notna(), None).to_dict("records")

@@ -6,11 +6,12 @@ import os
 import signal
 import sys
 import threading
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from contextlib import contextmanager, redirect_stderr, redirect_stdout
 from contextvars import ContextVar
-from typing import Any
+from typing import Any, TypeVar
 
+Item = TypeVar("Item")
 _HELD_WARNINGS: ContextVar[list[str] | None] = ContextVar("held warnings", default=None)
 STOP_SIGNALS = ("SIGINT", "SIGTERM", "SIGUSR2")  # USR2 is Slurm's time limit, under submitit
 STOP_SIGNALS_IF_UNHANDLED = ("SIGHUP", "SIGUSR1", "SIGBREAK")
@@ -81,6 +82,13 @@ def deferred_signals() -> Iterator[list[int]]:
     finally:
         for number, handler in old_handlers.items():
             signal.signal(number, handler)
+
+
+def progress(items: Collection[Item], what: str) -> Iterable[Item]:
+    """Go through the items, with a bar on stderr once that has taken a second."""
+    from tqdm import tqdm
+
+    return tqdm(items, what, delay=1, mininterval=1, leave=False)
 
 
 def unknown(kind: str, name: str, known: Collection[str]) -> UserError:

@@ -6,6 +6,8 @@ import io
 import math
 import textwrap
 import warnings
+import zlib
+from collections import Counter
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
@@ -19,6 +21,27 @@ if TYPE_CHECKING:  # matplotlib is slow to import, and training needs it only at
 
 # Okabe and Ito's palette, which colour-blind readers can tell apart.
 COLOURS = ("#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#000000")
+# Each scheme and scaling has one colour in every plot. The schemes have those above. The scalings have Paul
+# Tol's muted palette, which is as safe, and `window` is grey, since it is the control.
+FIXED_COLOURS = {
+    **dict(zip(("rope", "t5", "alibi", "learned", "sinusoidal", "fox", "none"), COLOURS, strict=True)),
+    **{"linear": "#882255", "ntk": "#999933", "yarn": "#44AA99", "rerope": "#332288"},
+    **{"self-extend": "#CC6677", "auto": "#117733", "dynamic": "#AA4499", "window": "#888888"},
+}
+SPARE_COLOURS = (
+    "#EE3377",
+    "#33BBEE",
+    "#EE7733",
+    "#997700",
+    "#004488",
+    "#994455",
+)  # from Tol's other palettes
+DASHES = ("-", "--", ":", "-.")
+MARKERS = "os^Dv"
+GUIDE: dict[str, Any] = {"color": "grey", "linewidth": 0.8}  # the look of a line to read the others against
+HIGHEST_IN_SIGHT = (
+    6  # A line leaves the plot at so many times the lowest value, or it would flatten the rest.
+)
 
 
 def new_figure(panels: int = 1, width: float = 7.0, height: float = 4.2) -> tuple[Figure, list[Axes]]:
@@ -37,26 +60,78 @@ def new_figure(panels: int = 1, width: float = 7.0, height: float = 4.2) -> tupl
     return figure, figure.axes
 
 
-def plot_lines(
-    axes: Axes,
-    rows: list[Row],
-    x: str,
-    y: str,
-    styles: dict[str, Row] | None = None,
-    ceiling: float = math.inf,
-) -> None:
-    """Draw a line for each label, with its interval as a band that ends where the line passes `ceiling`."""
+def colour_of(pos: str, scaling: str = "none") -> str:
+    """Return the colour of a scaling, or of an unscaled scheme. That of a user's own follows its name."""
+    name = pos
+    if scaling != "none":
+        name = scaling.replace("+", ":").partition(":")[0]  # without its options and +logn
+    spare = SPARE_COLOURS[zlib.crc32(name.encode(errors="replace")) % len(SPARE_COLOURS)]
+    return FIXED_COLOURS.get(name, spare)
+
+
+def plot_lines(axes: Axes, rows: list[Row], x: str, y: str) -> None:
+    """Draw a line for each label. Rows may also have a `colour`, and `dots` with the value of each seed.
+
+    An interval is a band, or a bar where there are dots or only one point.
+    """
+    turns: Counter[str] = Counter()  # Lines that share a colour take turns with the dashes and markers.
     for label, line in grouped(rows).items():
         line.sort(key=lambda row: row[x])
         points = [[row.get(key) for key in (x, y, f"{y}_low", f"{y}_high")] for row in line]
         xs, ys, low, high = np.array(points, float).T  # None becomes NaN, which is not drawn
-        style = styles[label] if styles else {"marker": "o"}
-        [drawn] = axes.plot(xs, ys, markersize=4, label=label, **style)
-        if len(xs) >= 12:
-            drawn.set_markersize(0)
-        in_sight: Any = ys <= ceiling
-        in_sight[1:] |= ys[:-1] <= ceiling  # the band follows the line on its way out
-        axes.fill_between(xs, low, high, where=in_sight, color=drawn.get_color(), alpha=0.13, linewidth=0)
+        look: dict[str, Any] = {"marker": "o", "markersize": 4 if len(xs) < 12 else 0}
+        if colour := line[0].get("colour"):
+            look.update(color=colour, linestyle=DASHES[turns[colour] % 4], marker=MARKERS[turns[colour] % 5])
+            turns[colour] += 1
+        [drawn] = axes.plot(xs, ys, label=label, **look)
+        colour = drawn.get_color()
+        dots = [(row[x], dot) for row in line if len(row.get("dots", ())) > 1 for dot in row["dots"]]
+        if dots:
+            axes.plot(*np.array(dots).T, ".", color=colour, alpha=0.45, markeredgewidth=0)
+        if dots or np.isfinite(low).sum() == 1:
+            axes.vlines(xs, low, high, color=colour, linewidth=1)
+        else:
+            axes.fill_between(xs, low, high, color=colour, alpha=0.13, linewidth=0)
+
+
+def line_figure(rows: list[Row], x: str, y: str, y_label: str) -> tuple[Figure, Axes]:
+    """Make a figure of `plot_lines`, with its legend below. The caller names the x axis."""
+    names = list(grouped(rows))
+    columns = max(1, min(3, 56 // (6 + max(map(len, names)))))
+    figure, [axes] = new_figure(width=6, height=3.5 + 0.22 * math.ceil(len(names) / columns))
+    plot_lines(axes, rows, x, y)
+    axes.set_ylabel(y_label)
+    legend(figure, axes, loc="outside lower center", ncols=columns, handlelength=3)
+    return figure, axes
+
+
+def against_length(rows: list[Row], x: str, y: str, y_label: str, trained: float | None) -> Figure:
+    """Plot a metric against the context, for `evaluate` and for reports. `x` is `length` or `multiple`."""
+    figure, axes = line_figure(rows, x, y, y_label)
+    doubling_axis(axes, {"length": "context (tokens)", "multiple": "context (multiples of 1×)"}[x])
+    if trained:
+        axes.axvline(trained, **GUIDE)
+        axes.annotate(
+            " training length", (trained, 0.99), xycoords=("data", "axes fraction"), va="top", size=8
+        )
+    if y == "accuracy":
+        axes.set_ylim(-0.03, 1.08)
+        axes.yaxis.set_major_formatter("{x:.0%}")
+        return figure
+
+    # The limits follow the values and not the bands, which with few documents could flatten the lines.
+    values = [value for row in rows if row.get(y) for value in row.get("dots", [row[y]])]
+    starts = [row[y] for row in grouped(rows, x)[min(grouped(rows, x))] if row.get(y)]
+    lowest = min(values)
+    highest = min(max(values), max([HIGHEST_IN_SIGHT * lowest, *starts]))
+    low, high = np.clip(axes.get_ylim(), lowest / 1.15, highest * 1.15)
+    if highest > 3 * lowest:
+        axes.set_yscale("log")
+        axes.set_yticks(np.outer(10.0 ** np.arange(-2, 9), [1, 1.5, 2, 3, 5, 7]).flatten())
+        axes.set_yticks([], minor=True)
+        axes.yaxis.set_major_formatter("{x:,.10g}")
+    axes.set_ylim(low, high)
+    return figure
 
 
 def legend(place: Axes | Figure, axes: Axes, fontsize: str | float = "small", **look: Any) -> None:

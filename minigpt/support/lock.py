@@ -60,7 +60,7 @@ def own_names(folder: Path, kind: Kind) -> set[str]:
                 names.update(f"{probe}.png" for probe in mark["probes"])
             if kind == "report" and (folder / "report.md").is_file():
                 page = (folder / "report.md").read_text("utf-8", "replace")
-                names.update(re.findall(r"\]\((figures/[\w-]+\.svg)\)", page))
+                names.update(re.findall(r"\]\((figures/[\w-]+\.(?:svg|pdf))\)", page))
             return names
     return set()
 

@@ -6,14 +6,14 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from minigpt.options import SweepOptions, takes
+from minigpt.options import ReportOptions, SweepOptions, takes
 from minigpt.positions.own_code import run_scheme_file
 from minigpt.presets import find_toml, read_toml
 from minigpt.report.document import Element, Picture, as_text
 from minigpt.report.writing import FILES, write_report
 from minigpt.runs.folder import Run
 from minigpt.runs.records import Json
-from minigpt.study.effects import require_baseline
+from minigpt.study.selection import require_baseline, tuned_settings
 from minigpt.support.errors import (
     Incomplete,
     UserError,
@@ -38,7 +38,15 @@ from minigpt.sweep.state import INDEX, SweepState
 from minigpt.training.resolve import normalised
 
 PATHS = {"data", "val_data", "tokenizer", "init_from"}  # the settings that may hold a path
-SCOPE = ("config", "seeds", "models", "grid", "baseline", "scheme_file")  # the flags that say what to run
+SCOPE = (
+    "config",
+    "seeds",
+    "models",
+    "grid",
+    "baseline",
+    "tune",
+    "scheme_file",
+)  # the flags that say what to do
 
 
 class Outcome(Displayed):
@@ -97,6 +105,10 @@ def sweep(file_or_name: PathLike | Json | None = None, *, options: SweepOptions)
         plan = Plan(spec, out.resolve(), options)
         if not spec.evaluate and (spec.models or not path):
             plan.evaluate_as_trained()
+        if spec.tune:
+            about["tune"] = tuned_settings(spec.tune)
+        if plan.defaults.claims if spec.claims is None else spec.claims:
+            about["claims"] = True
         if spec.baseline:
             about["baseline"] = normalised(spec.baseline)
             require_baseline(about["baseline"], [run.asked.model_dump() for run in plan.runs])
@@ -117,7 +129,7 @@ def sweep(file_or_name: PathLike | Json | None = None, *, options: SweepOptions)
             run_on_slurm(state, spec.slurm, options.device)
         outcome = Outcome(state.index(), folder=str(out), report=None)
         if state.finished:
-            page, outcome.opening, outcome.csv = write_report([out], out)
+            page, outcome.opening, outcome.csv = write_report([out], ReportOptions(out=str(out)))
             outcome["report"] = str(page)
     if failures := outcome["failures"]:
         raise Incomplete(

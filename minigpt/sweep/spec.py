@@ -166,6 +166,8 @@ class Sweep(Group):
     group: list[Group] = []
     slurm: Slurm = Slurm()
     baseline: Values = {}
+    tune: list[Name] = []
+    claims: bool | None = None  # None leaves it to the defaults of the sweep's folder
     models: list[Name] = []
 
     @property
@@ -184,9 +186,12 @@ def read_sweep(tables: Json, options: SweepOptions, source: object) -> Sweep:
     for name, values in grid.items():
         if isinstance(values, str):
             grid[name] = split_list(values)
-    flags = {"preset": options.config, "seeds": options.seeds, "models": options.models, "grid": grid}
+    flags: Json = {"preset": options.config, "seeds": options.seeds, "models": options.models, "grid": grid}
     flags["baseline"] = assigned(options.baseline, "--baseline")
+    flags["tune"] = options.tune
     flags = {key: value for key, value in flags.items() if value}
+    if "claims" in options.model_fields_set:
+        flags["claims"] = options.claims
     if not tables and not flags:
         raise UserError(
             f'{source} is empty. Give --grid pos=none,rope, or a file with [grid] and pos = ["none", "rope"].'

@@ -25,4 +25,6 @@ function draw() {
 }
 
 slider.addEventListener("input", draw);
+// After Back, a browser restores the slider later than this script runs, and fires no input event.
+window.addEventListener("pageshow", () => setTimeout(draw));
 draw();

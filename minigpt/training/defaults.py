@@ -14,7 +14,7 @@ from minigpt.data.sources import is_named_corpus
 from minigpt.data.tasks import TASKS, find_task
 from minigpt.data.vocabularies import SMALLEST_BPE
 from minigpt.presets import shipped_presets
-from minigpt.settings import DataSettings, Settings, default_settings
+from minigpt.settings import SCHEME_DEFAULTS, DataSettings, Settings, default_settings
 from minigpt.support.errors import warn
 from minigpt.support.tables import listing
 from minigpt.support.validation import flag
@@ -35,6 +35,7 @@ class Defaults(BaseModel, extra="forbid"):
     """A sweep's defaults.json holds one of these."""
 
     settings: Values
+    schemes: dict[str, Values]  # for a new run on text, by its --pos
     adamw: Values  # with --optimizer adamw
     fine_tune: Values
     fine_tune_slowdown: float  # A fine-tune has its parent's --lr over this, unless the parent is one too.
@@ -42,14 +43,16 @@ class Defaults(BaseModel, extra="forbid"):
     small_text: SmallText | None
     tasks: dict[str, Values]
     presets: dict[str, Values]
+    claims: bool = False  # whether the sweep's report judges the study's claims
 
 
 def todays_defaults() -> Defaults:
     """Return the defaults of this release."""
     return Defaults(
         settings=default_settings(),
+        schemes=SCHEME_DEFAULTS,
         adamw={"lr": 0.003},
-        fine_tune={"steps": 100, "batch_size": 4, "warmup": 0.1, "weight_decay": 0.0},
+        fine_tune={"steps": 100, "batch_size": 4, "warmup": 0.1, "weight_decay": 0.0, "length_warmup": 0.0},
         fine_tune_slowdown=5,
         pretrained={"optimizer": "adamw", "lr": 2e-5},
         small_text=SmallText(),

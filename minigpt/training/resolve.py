@@ -48,12 +48,15 @@ def normalised(given: Values, keeps_auto: bool = False) -> Values:
 
 
 def run_settings(given: Values, parent: ModelSettings | None, defaults: Defaults) -> Settings:
-    """Lay the given settings over the defaults, which depend on the parent, the task and the optimiser."""
+    """Lay the given settings over the defaults, which depend on the parent, task, scheme and optimiser."""
     if parent:
         return _fine_tune_settings(_without_auto(given, parent), parent, defaults)
     values = dict(defaults.settings)
     if task := find_task(given.get("data")):
         values |= defaults.tasks.get(task.name, task.defaults)
+        values["length_warmup"] = 0.0  # A cut would part a question from its answer.
+    else:
+        values |= defaults.schemes.get(given.get("pos", values["pos"]), {})
     if given.get("optimizer") == "adamw":
         values |= defaults.adamw
     values |= given
@@ -87,6 +90,8 @@ def _fine_tune_settings(given: Values, parent: ModelSettings, defaults: Defaults
             inherited["lr"] /= defaults.fine_tune_slowdown
         if "data" not in given:  # How the parent's text was read says nothing about another.
             inherited |= parent.part(DataSettings)
+    if given.get("pos", parent.pos) != parent.pos and "pos_scale" in defaults.schemes.get(parent.pos, {}):
+        inherited["pos_scale"] = defaults.settings["pos_scale"]  # The parent's suits only its own scheme.
     if changes := _changes(fixed, given, FREE_IN_A_FINE_TUNE):
         raise UserError(f"a fine-tune keeps its parent's shape and tokenizer. Leave out: {changes}.")
     return Settings(**defaults.settings | inherited | defaults.fine_tune | _extension(given, parent) | given)

@@ -3,6 +3,7 @@
 import json
 import math
 import re
+from pathlib import Path
 
 import pytest
 import torch
@@ -331,5 +332,5 @@ def test_reports_and_sweeps_take_pretrained_models(rope_run, documents, blank_fi
     }
     outcome = minigpt.sweep(spec, jobs=1)
     assert outcome["runs"] == outcome["failures"] == []
-    assert re.search(cell, outcome.summary()) and "shuffled" in outcome.summary()
+    assert re.search(cell, outcome.summary()) and "shuffled" in Path(outcome["report"]).read_text("utf-8")
     assert minigpt.sweep(spec, dry_run=True)["runs"][0]["state"] == "finished"

@@ -33,13 +33,13 @@ def test_a_model_that_cannot_copy_gets_no_map(model):
     found = probed("recall", model, lengths=[128, 256], samples=16)
     assert not found["copies"]
     assert "cannot copy" in recall.explain(found).meaning
-    assert not recall.explain(found).figure().axes
+    assert not recall.explain(found).figure("rope").axes
 
 
 def test_a_model_that_copies_only_nearby_still_gets_its_map():
     found = probed("recall", Copier(reach=100), lengths=[512], distances=[400])
     assert found["copies"]
-    assert recall.explain(found).figure().axes[0].images
+    assert recall.explain(found).figure("rope").axes[0].images
 
 
 @pytest.mark.parametrize("scaling", ["none", "dynamic", "rerope+logn"])

@@ -4,9 +4,12 @@ import math
 import uuid
 
 from minigpt.runs.records import Report, ReportedRun
-from minigpt.study.arms import DEFAULTS, arms_of
-from minigpt.study.claims import judge_claims
+from minigpt.study.arms import DEFAULTS
+from minigpt.study.claims import judge_claims, read_claims
+from minigpt.study.evidence import Evidence
+from minigpt.study.frame import Study
 
+CLAIMS = read_claims()
 SEEDS = (0, 1, 2)
 VALIDATION, TOKENIZER = "v" * 8, "t" * 8
 MEASUREMENT = {
@@ -42,7 +45,7 @@ def run(seed=0, *measurements, loss=4.0, accuracy=None, parent=None, tokenizer=T
 def evaluation(protocol="same-targets", lengths=(256, 512, 1024), **ppl_by_scaling):
     rows = [
         {"length": length, "scaling": scaling, "fixed_factor": None, "loss": ppl and math.log(ppl)}
-        | {"factor": None, "ppl": ppl, "bpb": None}
+        | {"factor": None, "ppl": ppl, "bpb": None, "ratio": ppl and ppl / ppls[0]}
         for scaling, ppls in ppl_by_scaling.items()
         for length, ppl in zip(lengths, ppls, strict=True)
     ]
@@ -75,5 +78,11 @@ def saved(folder, runs, title="Made up"):
     return folder
 
 
+def evidence(runs, *models):
+    record = Report.model_construct(runs=runs, models=models)
+    return Evidence(Study(record))
+
+
 def claim(number, runs, *models):
-    return next(found for found in judge_claims(arms_of(runs), models) if found["id"] == number)
+    [found] = judge_claims(evidence(runs, *models), [each for each in CLAIMS if each.id == number])
+    return found

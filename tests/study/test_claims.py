@@ -6,14 +6,15 @@ from functools import partial
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from made_up import SEEDS, claim, evaluation, probe, run
+from made_up import CLAIMS, SEEDS, claim, evaluation, evidence, probe, run
+from pandas import DataFrame
 from scipy import stats
 
 from minigpt.report.papers import beside_the_papers
 from minigpt.runs.records import ReportedModel
+from minigpt.settings import SCHEME_DEFAULTS
 from minigpt.study.arms import arms_of
-from minigpt.study.claims import CLAIMS
-from minigpt.study.statistics import BySeed, Incomparable
+from minigpt.study.statistics import ENDS, over_seeds, paired
 
 # Each world below takes a seed and x, the room by which the claim holds for that seed.
 
@@ -85,7 +86,7 @@ def values_stay_still(seed, x):
 
 
 def extrapolates(pos):
-    return lambda seed, x: [run(seed, evaluation(none=(50, 50 * (1.05 - x), 900)), pos=pos)]
+    return lambda seed, x: [run(seed, evaluation(none=(50, 50 * (1.05 - x), 50 * (1.05 - x))), pos=pos)]
 
 
 def linear_interpolation(seed, x, unscaled=150, inside=2):
@@ -250,7 +251,7 @@ def test_a_gap_that_is_closing_is_only_learning_speed():
 
 def test_our_ratios_stand_beside_the_papers():
     chunks = evaluation("chunks", lengths=(256, 512, 1792), none=(50, 45, 500)) | {"max_tokens": None}
-    [table] = beside_the_papers(arms_of([run(0, chunks)])).elements
+    [table] = beside_the_papers(evidence([run(0, chunks)])).elements
     assert [row[1:4] for row in table.rows] == [
         ["1.06", "0.90", "the other way"],
         ["1.77", "10.00", "a far larger change"],
@@ -276,7 +277,7 @@ def test_a_claim_rests_on_the_largest_evaluation_of_the_runs_own_text():
         evaluation(none=(50, 50, 50)) | {"max_tokens": 8},
         evaluation(none=(50, 50, 50)) | {"data_hash": "other"},
     )
-    [part] = claim(10, [run(seed, trial, other, evaluation(none=(50, 60, 70))) for seed in SEEDS])["parts"]
+    part, _ = claim(10, [run(seed, trial, other, evaluation(none=(50, 60, 70))) for seed in SEEDS])["parts"]
     assert (part["mean"], "4,096" in part["basis"]) == (pytest.approx(1.2), True)
 
 
@@ -312,32 +313,51 @@ def test_other_targets_are_not_compared():
 
 def test_a_seed_counts_once(capsys):
     [arm] = arms_of([run(0), run(0), run(1)])
-    assert arm.get("validation", "loss").estimate().seeds == 2
+    assert list(arm.runs) == [0, 1]
     assert "left out" in capsys.readouterr().err
 
 
-def by_seed(values, basis="a"):
-    return BySeed({(basis, seed): value for seed, value in enumerate(values)})
+def by_seed(values, basis=1):
+    return DataFrame({"basis": basis, "seed": range(len(values)), "value": values})
 
 
 @given(st.lists(st.tuples(st.integers(0, 99), st.integers(0, 99)), min_size=2, max_size=9))
 def test_a_difference_has_the_interval_of_a_paired_t_test(pairs):
     first, second = zip(*[*pairs, (200, 0)], strict=True)
-    found = (by_seed([*first, 12345]) - by_seed(second)).estimate()  # a seed with no partner is left out
-    assert (found.low, found.high) == pytest.approx(
+    gaps = paired(by_seed([*first, 12345]), by_seed(second))  # a seed with no partner is left out
+    [found] = over_seeds(gaps, ["basis"]).itertuples()
+    assert (found.mean_low, found.mean_high) == pytest.approx(
         tuple(stats.ttest_rel(first, second).confidence_interval())
     )
 
 
 def test_three_seeds_use_t_of_4_303():
-    assert tuple(by_seed([1, 2, 3]).estimate()) == pytest.approx(
-        (2, 2 - 4.303 / math.sqrt(3), 2 + 4.303 / math.sqrt(3), 3), abs=1e-3
-    )
+    margin = 4.303 / math.sqrt(3)
+    found = over_seeds(by_seed([1, 2, 3]), ["basis"]).loc[0, ENDS]
+    assert list(found) == pytest.approx([2, 2 - margin, 2 + margin], abs=1e-3)
 
 
-def test_other_tokenizers_or_texts_are_refused():
-    with pytest.raises(Incomparable, match="tokenizer, text or targets"):
-        by_seed([1, 2]) - by_seed([1, 2], basis="b")
+def test_other_tokenizers_or_texts_are_never_paired():
+    assert paired(by_seed([1, 2]), by_seed([1, 2], basis=2)).empty
+
+
+def test_a_model_that_breaks_unevenly_with_every_seed_does_not_extrapolate():
+    ratios = (1.5, 3, 20)
+    assert stats.ttest_1samp([math.log(ratio) for ratio in ratios], math.log(1.05)).pvalue > 0.05
+    runs = [run(seed, evaluation(none=(50, 50 * ratio, 50 * ratio))) for seed, ratio in enumerate(ratios)]
+    assert claim(10, runs)["verdict"] == "contradicted"
+
+
+def test_schemes_with_defaults_of_their_own_are_compared():
+    runs = [one for seed in SEEDS for one in rotating_beats_adding(seed, 0.03)]
+    for one in runs:
+        one.settings |= SCHEME_DEFAULTS.get(one.settings["pos"], {})
+    runs += [
+        run(seed, pos="none", steps=n, loss=5, **SCHEME_DEFAULTS["none"])
+        for seed in SEEDS
+        for n in (100, 400)
+    ]
+    assert [claim(number, runs)["verdict"] for number in (3, 4)] == ["reproduced", "reproduced"]
 
 
 def pretrained(scaling, ratio, gain, unscaled=9.0, copies=True, distance=896):
@@ -345,11 +365,11 @@ def pretrained(scaling, ratio, gain, unscaled=9.0, copies=True, distance=896):
         interval = {metric: value, f"{metric}_low": value - 0.02, f"{metric}_high": value + 0.02}
         return {"scaling": name, "fixed_factor": None, "length": 1024} | interval | rest
 
-    rows = [row("none", "ratio", unscaled), row(scaling, "ratio", ratio)]
+    rows = [row("none", "ratio", unscaled, loss=4), row(scaling, "ratio", ratio, loss=4)]
     near, far = row(scaling, "gain", 3, distance=224), row(scaling, "gain", gain, distance=distance)
     scored = evaluation() | {"rows": rows, "training_length": 256}
-    trial = scored | {"max_tokens": 8, "rows": [row(scaling, "ratio", 5)]}
-    recalled = probe("recall", far, near, copies=copies)
+    trial = scored | {"max_tokens": 8, "rows": [row(scaling, "ratio", 5, loss=4)]}
+    recalled = probe("recall", far, near, best_gain_inside=2 if copies else 0.1)
     return ReportedModel.model_construct(name="hf:big", measurements=[trial, scored, recalled])
 
 

@@ -3,6 +3,7 @@ import json
 import math
 import re
 import shutil
+import subprocess
 from xml.etree import ElementTree
 
 import pytest
@@ -12,10 +13,11 @@ from support import CHROMIUM, ROOT
 import minigpt
 from minigpt.cli import main
 from minigpt.presets import read_config
-from minigpt.report.plots import SCHEME_COLOURS
 from minigpt.study.arms import arms_of
+from minigpt.study.labels import labels
+from minigpt.support.figures import FIXED_COLOURS
 
-NASTY = "=1+<script>alert(1)</script> | $\\frac{x}$ & \\input{a}_%#"
+NASTY = "=1+<script>alert(1)</script> | $\\frac{x}$ & \\input{a}_%# 猫"
 
 
 def read(folder, name):
@@ -40,23 +42,35 @@ def test_names_stay_text_in_every_format(nasty):
         "t5",
         "'" + NASTY,
     }
-    assert NASTY in ElementTree.parse(nasty / "figures" / "recall-2.svg").getroot().itertext()
+    assert NASTY[:60] in ElementTree.parse(nasty / "figures" / "recall.svg").getroot().itertext()
 
 
 def test_the_page_needs_no_other_file(nasty):
     links = re.findall(r'(?:src|href)="(.{1,5})', read(nasty, "report.html"))
-    assert len(links) > 10
+    assert len(links) > 5
     assert all(link.startswith(("#", "data:")) for link in links)
 
 
 def test_a_scheme_keeps_its_colour_whatever_stands_beside_it(nasty):
-    for name in ("perplexity-schemes", "learning"):
-        colours = {
-            colour
-            for colour in SCHEME_COLOURS.values()
-            if colour.lower() in read(nasty, f"figures/{name}.svg")
-        }
-        assert colours - {"#000000"} == {SCHEME_COLOURS["t5"]}
+    for name in ("perplexity-all", "learning"):
+        drawn = read(nasty, f"figures/{name}.svg")
+        assert {key for key, colour in FIXED_COLOURS.items() if colour.lower() in drawn} - {"none"} == {"t5"}
+
+
+def test_each_figure_has_a_pdf(nasty):
+    figures = list(nasty.glob("figures/*.svg"))
+    assert figures and all(path.with_suffix(".pdf").read_bytes().startswith(b"%PDF") for path in figures)
+
+
+@pytest.mark.skipif(not shutil.which("pdflatex"), reason="needs pdflatex")
+def test_the_tables_compile(nasty, tmp_path):
+    for folder in (nasty, ROOT / "docs" / "study"):
+        preamble = r"\documentclass{article}\usepackage{booktabs,graphicx}\begin{document}"
+        (tmp_path / "paper.tex").write_text(preamble + read(folder, "table.tex") + r"\end{document}", "utf-8")
+        done = subprocess.run(
+            ["pdflatex", "-halt-on-error", "paper"], cwd=tmp_path, capture_output=True, input=b""
+        )
+        assert done.returncode == 0, done.stdout[-500:]
 
 
 @pytest.mark.usefixtures("blank_figures")
@@ -77,8 +91,7 @@ def test_a_perplexity_above_the_vocabulary_is_called_worse_than_guessing(tmp_pat
 def test_a_name_leaves_out_what_is_usual_on_its_text():
     changes = [{"pos": "learned"}, {"pos": "alibi", "pos_scale": 3}, {}, {"induction_steps": 0}]
     runs = [run(**read_config("cpu-code") | change) for change in changes]
-    labels = {arm.label for arm in arms_of(runs)}
-    assert labels == {"learned", "alibi, pos scale 3", "rope", "rope, induction steps 0"}
+    assert set(labels(arms_of(runs)).values()) == {"learned", "alibi", "rope", "rope, induction steps 0"}
 
 
 @pytest.mark.usefixtures("blank_figures")
@@ -94,18 +107,17 @@ def test_results_of_an_earlier_auto_are_not_pooled_with_todays(tmp_path):
         return made_up
 
     out = minigpt.report(saved(tmp_path / "two", [measured(0, "tempered"), measured(1, "peaks")])).parent
-    seeds = re.findall(r"\| rope \+ (\w+) +\| +(\d) ", read(out, "report.md"))
-    assert seeds == 2 * [("tempered", "1"), ("auto", "1")]
+    scaled = minigpt.results(out).query("source in ('evaluate', 'attention')")
+    assert set(zip(scaled.seed, scaled.scaling, strict=True)) == {(0, "tempered"), (1, "auto")}
+    assert re.findall(r"\| rope \+ (\w+) ", read(out, "report.md")) == 2 * ["tempered", "auto"]
 
 
 @pytest.mark.usefixtures("blank_figures")
 def test_perplexities_under_other_tokenizers_are_not_compared(tmp_path):
     runs = [run(0, loss=math.log(50)), run(0, pos="none", loss=math.log(5), tokenizer="other")]
     text = read(minigpt.report(saved(tmp_path / "two", runs)).parent, "report.md")
-    assert "wins" not in text
+    assert "no gap between them can be measured" in text
     assert re.search(r"\| none.*\| +5.00 \| +n/a \|", text)
-    assert "0.100" not in text
-    assert "2 of the 2 models have one seed, and so no interval" in text
 
 
 def test_the_smoke_sweep_ends_in_a_report(tiny, tmp_path):
@@ -116,9 +128,9 @@ def test_the_smoke_sweep_ends_in_a_report(tiny, tmp_path):
     )
     sweep = read(ROOT / "configs" / "sweeps", "smoke.toml").replace('"smoke"', json.dumps(str(preset)))
     (tmp_path / "smoke.toml").write_text(sweep.replace("[0, 1]", "[0]"))
-    assert minigpt.sweep(tmp_path / "smoke.toml", out=tmp_path / "out")["failures"] == []
+    assert minigpt.sweep(tmp_path / "smoke.toml", out=tmp_path / "out", claims=True)["failures"] == []
     assert json.loads(read(tmp_path / "out", "claims.json"))[0]["verdict"] == "reproduced"
-    assert (tmp_path / "out" / "figures" / "perplexity-tuned.svg").is_file()
+    assert (tmp_path / "out" / "figures" / "perplexity-all-2.svg").is_file()
 
 
 def test_any_run_folders_make_a_report(rope_run, learned_run, tmp_path, capsys):
@@ -134,7 +146,7 @@ def test_any_run_folders_make_a_report(rope_run, learned_run, tmp_path, capsys):
     for weights in mine.glob("*/model.safetensors"):
         weights.unlink()
 
-    assert main(["report", str(mine), "--out", str(tmp_path / "out")]) == 0
+    assert main(["report", str(mine), "--claims", "--out", str(tmp_path / "out")]) == 0
     assert "not of this run's final weights" in capsys.readouterr().err
     rows = list(csv.DictReader(read(tmp_path / "out", "results.csv").splitlines()))
     losses = [float(row["value"]) for row in rows if (row["source"], row["metric"]) == ("evaluate", "loss")]
@@ -186,12 +198,16 @@ def test_the_page_fits_and_its_slider_turns_the_pairs(width, nasty):
         trouble = []
         page.on("pageerror", trouble.append)
         page.on("dialog", lambda dialog: trouble.append(dialog.dismiss()))
-        page.goto((nasty / "report.html").as_uri())
-        assert page.evaluate("document.documentElement.scrollWidth") <= width
-        assert page.evaluate("[...document.images].every(image => image.naturalWidth > 0)")
+        for path in (nasty / "report.html", ROOT / "docs" / "study" / "report.html"):
+            page.goto(path.as_uri())
+            assert page.evaluate("document.documentElement.scrollWidth") <= width
+            assert page.evaluate("[...document.images].every(image => image.naturalWidth > 0)")
 
         page.fill("#distance", "499")
         page.press("#distance", "ArrowRight")
+        page.goto((nasty / "report.html").as_uri())
+        page.go_back()
+        page.wait_for_function("shown.value.startsWith(`${distance.value} `) && distance.value == 500")
         shown = {
             name: page.inner_text(f"#dial-{name} small")
             for name in ("none-0", "yarn-0", "none-6", "linear-6", "rerope-6")
@@ -230,8 +246,8 @@ def test_measurements_of_one_run_from_several_places_are_merged(rope_run, tmp_pa
         ("evaluate --lengths 1x", "results.csv", False),
         ("evaluate --lengths 1x", "results.json", False),
         ("probe --probes position", "position.png", True),
-        ("report", "claims.json", False),
-        ("report", "figures/learning.svg", False),
+        ("report --claims", "claims.json", False),
+        ("report", "table.tex", False),
     ],
 )
 def test_no_command_replaces_a_file_that_it_did_not_write(command, name, over_its_own, rope_run, tmp_path):

@@ -48,7 +48,7 @@ settings = { context = 32, steps = 4, rope_scaling = "linear", save_every = 2 }
 def quick():
     """Drawing a plot and writing a report each take longer than these sweeps do."""
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(session, "write_report", lambda folders, out: (out / "report.html", [], ""))
+        patch.setattr(session, "write_report", lambda folders, _: (folders[0] / "report.html", [], ""))
         patch.setattr(Recorder, "draw_loss", lambda self: None)
         yield
 
@@ -429,7 +429,9 @@ def test_a_sweep_from_flags_evaluates_trains_no_twin_and_prints_its_report(
     printed = capsys.readouterr()
     assert "3 of 3 runs are trained" in printed.out and " left" in printed.err
     assert (
-        re.search(r"\| none.*baseline", printed.out) and "16×" in printed.out and "steps 150" in printed.out
+        re.search(r"\| none.*baseline", printed.out)
+        and "16 times" in printed.out
+        and "steps 150" in printed.out
     )
     monkeypatch.undo()
     assert main(["sweep", *flags, *grid]) == 0

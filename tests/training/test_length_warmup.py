@@ -19,7 +19,7 @@ from minigpt.training.length_warmup import hidden_in_pieces, piece_length
 
 
 def test_pieces_double_in_equal_stages():
-    s = Settings(steps=100, length_warmup=0.6)
+    s = Settings(steps=100, length_warmup=0.6, first_length=8)
     stages = itertools.groupby(piece_length(s, step) for step in range(1, 101))
     counts = [(length, len(list(steps))) for length, steps in stages]
     assert counts == [(8, 12), (16, 12), (32, 12), (64, 12), (128, 12), (256, 40)]

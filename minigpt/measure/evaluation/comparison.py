@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 from minigpt.measure.plan import label
 from minigpt.measure.statistics import Totals, behind_best
-from minigpt.support.tables import Row, change, grouped, listing, number, pivot
+from minigpt.support.tables import Row, change, grouped, listing, number, pivot, shown
 
 Evaluations = Sequence[dict[str, Any]]  # the results of each model
 
@@ -24,13 +24,21 @@ class Metric(NamedTuple):
     form: str  # the format of its numbers
 
 
+BITS_PER_BYTE = Metric("bpb", "bits per byte", ".3f")
+# The columns that follow the lengths in the main table: the key, the heading and the meaning of each.
+RATIOS = [
+    ("ratio", "longest / 1×", "a ratio of perplexities, with its 95% interval over {units}"),
+    ("versus_window", "longest / window", "the ratio to the model with all tokens over 1× back hidden"),
+]
+
+
 def main_metric(models: Evaluations) -> Metric:
     """The metric of the main table. Perplexity compares models only under one tokenizer."""
     if models[0]["protocol"] == "task":
         return Metric("accuracy", "accuracy", ".1%")
     if _agree(models, "tokenizer_hash"):
         return Metric("ppl", "perplexity", ",.2f")
-    return Metric("bpb", "bits per byte", ".3f")
+    return BITS_PER_BYTE
 
 
 def _agree(models: Evaluations, *keys: str) -> bool:
@@ -82,6 +90,26 @@ def columns(
     return ["length →", *header[1:]], cells
 
 
+def length_table(
+    rows: list[Row], metric: Metric, over: str = "documents"
+) -> tuple[list[str], list[list[str]], list[str]]:
+    """The header, cells and legend of a table of the metric at each length, and of what the longest changed.
+
+    `over` names the units that the rows' intervals are over.
+    """
+    header, cells = columns(rows, metric.key, metric.form, interval=False)
+    by_column = grouped([row for row in rows if row[metric.key] is not None], across(rows))
+    legend = []
+    for key, heading, meaning in RATIOS:
+        if any(row.get(key) not in (None, 1) for row in rows):
+            header.append(heading)
+            legend.append(f"{heading} is {meaning.format(units=over)}.")
+            at_longest = {row["label"]: row for row in by_column[max(by_column)]}
+            for line in cells:  # each begins with its label
+                line.append(shown(at_longest.get(line[0], {}), key, ".3f"))
+    return header, cells, legend
+
+
 def mark_best(rows: list[Row], totals: list[dict[str, Totals]], metric: str, key: str) -> None:
     """Set `behind_best` in each measured row: whether it is worse than the best row with the same `key`.
 
@@ -122,7 +150,9 @@ def conclusion(models: Evaluations, rows: list[Row]) -> str:
         longest_rows = [best]
         if first is not best:
             longest_rows.append(first)
-    sentences += filter(None, map(_gain_sentence, longest_rows))
+    for row in longest_rows:
+        if gains := gains_in_words(row):
+            sentences.append(f"With {row['label']}, perplexity is {gains}.")
     return "\n".join(sentences)
 
 
@@ -172,8 +202,8 @@ def _is_behind(row: Row, best: Row, metric: str) -> bool:
     return row[low] > best[high] or row[high] < best[low]
 
 
-def _gain_sentence(row: Row) -> str:
-    """A sentence on a row's perplexity against that at 1× and that under `window`, if it has either.
+def gains_in_words(row: Row) -> str:
+    """Words for a row's perplexity against that at 1× and that under `window`, if it has either.
 
     Past 1×, every scored token has a whole training length before it, which alone can lower the perplexity.
     The scaling `window` hides all tokens further back, so it shows how much of a gain is due to that.
@@ -187,16 +217,17 @@ def _gain_sentence(row: Row) -> str:
         if low is not None and low <= 1 <= high:
             clause += ", which is within the noise"
         clauses.append(clause)
-    if not clauses:
-        return ""
-    return f"With {row['label']}, perplexity is {', and '.join(clauses)}."
+    return ", and ".join(clauses)
 
 
 def labelled(results: dict[str, Any], key: str = "rows") -> list[Row]:
-    """One model's `rows` or `series`, each with the `label` of its scaling."""
-    return [
+    """One model's `rows` or `series`, each with the `label` of its scaling. Rows get their `multiple`."""
+    rows = [
         row | {"label": label(row["scaling"], row["fixed_factor"], results["pos"])} for row in results[key]
     ]
+    if key == "rows":
+        return [row | {"multiple": row["length"] / results["training_length"]} for row in rows]
+    return rows
 
 
 def as_multiple(length: int, results: dict[str, Any]) -> str:

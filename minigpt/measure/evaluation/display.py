@@ -18,11 +18,6 @@ from minigpt.positions.scalings import AUTO
 from minigpt.support.tables import Row, grouped, inert, listing, shown, table
 
 FILES = ("results.csv", "perplexity.png", "accuracy.png", "loss-by-position.png", "factor-grid.png")
-# The columns that follow the lengths in the main table: the key, the heading and the meaning of each.
-RATIOS = [
-    ("ratio", "longest / 1×", "a ratio of perplexities, with its 95% interval over documents"),
-    ("versus_window", "longest / window", "the ratio to the model with all tokens over 1× back hidden"),
-]
 # The tables of --details: the key, the title and the format of each.
 DETAILS = [
     ("exact", "Examples with every answer right", ".1%"),
@@ -47,7 +42,7 @@ class Evaluation(Results):
             return "\n\n".join(map(describe_plan, models))
         rows = self["rows"]
         if "models" not in self:
-            rows = [row | {"multiple": row["length"] / self["training_length"]} for row in labelled(self)]
+            rows = labelled(self)
         paragraphs = [comparison.conclusion(models, rows), _main_table(models, rows)]
         if details:
             paragraphs += _details(self, rows)
@@ -76,21 +71,12 @@ def _main_table(models: Evaluations, rows: list[Row]) -> str:
     title = metric.name.capitalize()
     if metric.key == "accuracy":
         title += f". Chance is {models[0]['chance']:.1%}"
-    header, cells = comparison.columns(rows, metric.key, metric.form, interval=False)
+    header, cells, legend = comparison.length_table(rows, metric)
     if len(models) == 1:
-        header[1:] = [f"{n:,} ({as_multiple(n, models[0])})" for n in grouped(rows, "length")]
+        for place, length in enumerate(sorted(grouped(rows, "length")), start=1):
+            header[place] = f"{length:,} ({as_multiple(length, models[0])})"
 
     measured = [row for row in rows if row[metric.key] is not None]
-    by_column = grouped(measured, comparison.across(rows))
-    legend = []
-    for key, heading, meaning in RATIOS:
-        if any(row.get(key) not in (None, 1) for row in rows):
-            header.append(heading)
-            legend.append(f"{heading} is {meaning}.")
-            at_longest = {row["label"]: row for row in by_column[max(by_column)]}
-            for line in cells:  # each begins with its label
-                line.append(shown(at_longest.get(line[0], {}), key, ".3f"))
-
     far_count = max(row.get("far_tokens") or 0 for row in rows)
     if far_count and len(models) == 1:
         header += ["far targets", "the rest"]

@@ -5,11 +5,24 @@ from typing import Any
 
 import numpy as np
 
-from minigpt.measure.evaluation.comparison import Evaluations, across, as_multiple, labelled, main_metric
-from minigpt.support.figures import as_png, doubling_axis, heat_maps, legend, new_figure, plot_lines
+from minigpt.measure.evaluation.comparison import (
+    Evaluations,
+    Metric,
+    across,
+    labelled,
+    main_metric,
+    share_a_text,
+)
+from minigpt.support.figures import (
+    GUIDE,
+    against_length,
+    as_png,
+    colour_of,
+    doubling_axis,
+    heat_maps,
+    line_figure,
+)
 from minigpt.support.tables import Row, grouped
-
-GUIDE: dict[str, Any] = {"color": "grey", "linewidth": 0.8}  # the look of a line to read the others against
 
 
 def draw_all(results: dict[str, Any]) -> dict[str, bytes]:
@@ -21,7 +34,7 @@ def draw_all(results: dict[str, Any]) -> dict[str, bytes]:
     if "models" in results:
         return {main: as_png(compare_models(results["models"], results["rows"]))}
     title = named(results)
-    images = {main: as_png(_against_length(results, measured), f"{title}, {results['protocol']}")}
+    images = {main: as_png(compare_models([results], labelled(results)), f"{title}, {results['protocol']}")}
     if results["protocol"] == "task":
         return images
     if any(series["loss_by_position"] for series in results["series"]):
@@ -38,77 +51,48 @@ def named(results: dict[str, Any]) -> str:
 
 
 def compare_models(models: Evaluations, rows: list[Row]) -> Any:
-    """The main metric of several models against length, and beside it their ratios to 1×."""
-    metric = main_metric(models)
-    titles = {metric.key: metric.name}
-    if any(row.get("ratio") for row in rows):
-        titles["ratio"] = "perplexity relative to 1×"
-    unit = {"length": "tokens", "multiple": "multiples of 1×"}[across(rows)]
-    figure, panels = new_figure(len(titles), width=4.6, height=3.9 + 0.12 * len(grouped(rows)))
-    for axes, key in zip(panels, titles, strict=True):
-        values = [row[key] for row in rows if row.get(key) is not None]
-        bottom = min(values)
-        top = min(max(values), 2.5 * bottom)  # a model that breaks down must not flatten the others
-        if key == "accuracy":
-            top = 1
-        plot_lines(axes, rows, across(rows), key, ceiling=top)
-        margin = 0.1 * (top - bottom) + 1e-3
-        axes.set(ylabel=titles[key], ylim=(bottom - margin, top + margin))
-        doubling_axis(axes, f"context ({unit})")
-    legend(figure, panels[0], loc="outside lower center", ncols=2)
-    return figure
-
-
-def _against_length(results: dict[str, Any], measured: list[Row]) -> Any:
-    """One model's main metric against length, with a line for each series."""
-    metric = main_metric([results])
-    figure, [axes] = new_figure(width=8)
-    plot_lines(axes, labelled(results), "length", metric.key)
+    """The main metric against length, with a line for each model and series."""
+    colours = [colour_of(model["pos"], row["scaling"]) for model in models for row in model["rows"]]
+    rows = [row | {"colour": colour} for row, colour in zip(rows, colours, strict=True)]
+    metric, x = main_metric(models), across(rows)
+    if not share_a_text(models) and any(row.get("ratio") for row in rows):  # Only their ratios compare.
+        metric = Metric("ratio", "perplexity relative to 1×", ".3f")
+    own_lengths = {model["training_length"] for model in models}
+    trained = None
+    if x == "multiple":
+        trained = 1
+    elif len(own_lengths) == 1:
+        trained = own_lengths.pop()
+    figure = against_length(rows, x, metric.key, f"{metric.name}, with its 95% interval", trained)
     if metric.key == "accuracy":
-        axes.axhline(results["chance"], label="chance", **GUIDE)
-    else:
-        if results["baseline_ppl"]:
-            axes.axhline(results["baseline_ppl"], label="1× baseline", **GUIDE)
-        lowest, highest = _range_of_perplexity(measured)
-        if highest > 10 * lowest:
-            axes.set_yscale("log")
-        # The band of two or three documents is wide enough to flatten the lines, so it may be cut off.
-        axes.set_ylim(*np.clip(axes.get_ylim(), lowest / 1.5, highest * 1.5))
-    doubling_axis(axes, "context (tokens)")
-    lengths = list(grouped(results["rows"], "length"))
-    axes.set_xticks(lengths, [f"{n:,}\n{as_multiple(n, results)}" for n in lengths])
-    axes.set_ylabel(f"{metric.name}, with its 95% interval")
-    legend(figure, axes, loc="outside right center")
+        figure.axes[0].axhline(models[0]["chance"], **GUIDE)
     return figure
 
 
 def _by_position(results: dict[str, Any]) -> Any:
     """The loss against the position in the longest windows, with a line for each series."""
-    figure, [axes] = new_figure(width=8)
     rows = [
-        span | {"label": series["label"], "position": (span["start"] + span["stop"]) / 2}
+        series
+        | span
+        | {
+            "position": (span["start"] + span["stop"]) / 2,
+            "colour": colour_of(results["pos"], series["scaling"]),
+        }
         for series in labelled(results, "series")
         for span in series["loss_by_position"]
     ]
-    plot_lines(axes, rows, "position", "loss")
-    axes.axvline(results["training_length"], label="training length", **GUIDE)
-    doubling_axis(axes, "position in the window")
-    axes.set(ylabel="loss (nats per token)", title="Loss in the longest windows")
-    legend(figure, axes, loc="outside right center")
+    figure, axes = line_figure(rows, "position", "loss", "loss (nats per token)")
+    axes.axvline(results["training_length"], **GUIDE)
+    doubling_axis(axes, "position in the longest windows")
     return figure
 
 
 def _factor_grid(rows: list[Row]) -> Any:
     """For each scaling, a map of perplexity by length and factor."""
-    lowest, highest = _range_of_perplexity(rows)
+    lowest, highest = min(grouped(rows, "ppl")), max(grouped(rows, "ppl"))
     spread = max(np.log(highest / lowest), 0.3)  # so that mere noise stays pale
 
     def shade(ppl: float) -> float:
         return np.log(ppl / lowest) / spread
 
     return heat_maps(grouped(rows, "scaling"), "ppl", "perplexity", "length", "fixed_factor", ".3g", shade)
-
-
-def _range_of_perplexity(rows: list[Row]) -> tuple[float, float]:
-    values = [row["ppl"] for row in rows]
-    return min(values), max(values)

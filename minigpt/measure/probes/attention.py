@@ -100,7 +100,10 @@ def _plots(rows: list[Findings], trained: int) -> list[Plot]:
         for point, part in zip(row["by_position"], row["by_distance"], strict=True):
             distance = (part["start"] + part["stop"] + 1) / 2
             weight = part["share"] / (part["stop"] - part["start"])
-            points.append(point | {"label": row["label"], "distance": distance, "weight": weight})
+            points.append(
+                point
+                | {"label": row["label"], "scaling": row["scaling"], "distance": distance, "weight": weight}
+            )
     even = [
         point | {"label": "even attention", "entropy": np.log(point["position"])}
         for point in rows[0]["by_position"]

@@ -43,11 +43,12 @@ class Plot(NamedTuple):
     training_length: int | None = None  # to be marked on x
     look: Row = {}  # noqa: RUF012  Keywords of `Axes.set`, which are only read
 
-    def draw(self, axes: Axes) -> None:
+    def draw(self, axes: Axes, pos: str) -> None:
         rows, x, y, is_bars, chance, training_length, look = self
+        rows = [row | {"colour": figures.colour_of(pos, row.get("scaling", "none"))} for row in rows]
         if is_bars:
             heights = [row[y.key] for row in rows]
-            bars = axes.bar([row[x.key] for row in rows], heights, color=figures.COLOURS)
+            bars = axes.bar([row[x.key] for row in rows], heights, color=[row["colour"] for row in rows])
             axes.bar_label(bars, [format(height, y.form) for height in heights])
             axes.margins(y=0.2)
             axes.set_ylim(top=1.1 * max(0.5, *heights))  # so that noise around 0 stays small
@@ -55,9 +56,9 @@ class Plot(NamedTuple):
             figures.plot_lines(axes, rows, x.key, y.key)
             figures.doubling_axis(axes, x.title)
         if chance:
-            axes.axhline(chance, color="grey", linewidth=0.8, label="a blind guess")
+            axes.axhline(chance, label="a blind guess", **figures.GUIDE)
         if training_length:
-            axes.axvline(training_length, color="grey", linewidth=0.8, label="training length")
+            axes.axvline(training_length, label="training length", **figures.GUIDE)
         axes.set(xlabel=x.title, ylabel=y.title, **look)
         figures.legend(axes, axes)
 
@@ -70,8 +71,8 @@ class Explanation(NamedTuple):
     plots: Sequence[Plot] = ()  # side by side
     heat_map: Plot | None = None  # it replaces `plots` with a map for each label: y by x and the length
 
-    def figure(self) -> Figure:
-        """The plots. Where they would show only noise a probe gives none, and the figure says why."""
+    def figure(self, pos: str) -> Figure:
+        """The plots of a model of this scheme. If they would show only noise, the figure says why."""
         if self.heat_map:
             rows, x, y, *_ = self.heat_map
             return figures.heat_maps(grouped(rows), y.key, y.title, x.key)
@@ -81,5 +82,5 @@ class Explanation(NamedTuple):
             return figure
         figure, panels = figures.new_figure(len(self.plots), width=3 + 4 / len(self.plots))
         for plot, axes in zip(self.plots, panels, strict=True):
-            plot.draw(axes)
+            plot.draw(axes, pos)
         return figure

@@ -170,7 +170,7 @@ def _passes(name: str, context: Context, is_large: bool) -> list[Passes]:
 def _plots(results: Probed) -> dict[str, bytes | str]:
     """The figure of each probe that applies, by the name of its file."""
     return {
-        f"{name}.png": as_png(_module(name).explain(findings).figure(), named(results))
+        f"{name}.png": as_png(_module(name).explain(findings).figure(results["pos"]), named(results))
         for name, findings in results["probes"].items()
         if findings["applies"]
     }
