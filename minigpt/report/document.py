@@ -60,10 +60,9 @@ class Picture:
         """The figure in each format, by its suffix."""
         with matplotlib.rc_context(FIGURE_LOOK):
             figure = self.draw()
-            return {
-                "svg": rendered(figure, format="svg", metadata={"Date": None, "Creator": None}),
-                "pdf": rendered(figure, format="pdf", metadata={"CreationDate": None}),
-            }
+            svg = rendered(figure, format="svg", metadata={"Date": None, "Creator": None})
+            figure.set_layout_engine("none")  # The layout is slow to find, and is now known.
+            return {"svg": svg, "pdf": rendered(figure, format="pdf", metadata={"CreationDate": None})}
 
     @property
     def svg(self) -> str:

@@ -10,7 +10,7 @@ from minigpt.report.findings import Findings, colour
 from minigpt.report.words import say
 from minigpt.study.arms import Arm, groups_of
 from minigpt.study.comparisons import Comparison, Family, Score, are_numbers
-from minigpt.study.labels import setting_words, value_words
+from minigpt.study.labels import value_words
 from minigpt.study.statistics import ENDS
 from minigpt.support import figures
 from minigpt.support.tables import Row, grouped, number, pivot, printable, shown
@@ -20,7 +20,7 @@ def in_percent(gap: Row, score: Score) -> Row:
     """Restate a ratio as a change in percent, or a difference of shares in points."""
 
     def percent(value: float) -> float:
-        return 100 * (value - score.is_ratio)
+        return 100 * (value - 1 if score.is_ratio else value)
 
     ends = {end: percent(gap[end]) for end in ENDS if gap[end] is not None}
     return gap | ends | {"dots": list(map(percent, gap["dots"]))}
@@ -33,17 +33,14 @@ def signed(percent: float, score: Score) -> str:
     return text + "%" if score.is_ratio else text
 
 
-def conditions_in_words(comparison: Comparison) -> str:
-    return ", ".join(setting_words(name, value) for name, value in comparison.conditions.items())
-
-
 def gap_table(found: Findings, family: Family, comparisons: list[Comparison]) -> Table:
     """Give each model a row, with its conditions and its tuned settings beside it."""
     score, gaps = family.score, family.gaps(comparisons)
+    values = score.estimates(score.rows)
     has_several = len(comparisons) > 1
     conditions = [name for name in comparisons[0].conditions if has_several and name != "pos"]
     arms = [arm for comparison in comparisons for arm in comparison.arms]
-    own = [name for name in family.hidden if name in family.tuned or len({arm[name] for arm in arms}) > 1]
+    own = [name for name in family.unnamed if name in family.tuned or len({arm[name] for arm in arms}) > 1]
     rows = []
     for comparison in comparisons:
         names = found.names(comparison.arms)
@@ -53,40 +50,55 @@ def gap_table(found: Findings, family: Family, comparisons: list[Comparison]) ->
                 percents = in_percent(gaps[arm.number], score)
                 mean, *ends = (signed(percents[end], score) for end in ENDS if percents[end] is not None)
                 gap = f"{mean} ({' to '.join(ends)})" if ends else mean
-            settings = [found.renamed(value_words(arm.named[name])) for name in conditions + own]
-            value = shown(family.values.get(arm.number, {}), "mean", score.form, interval=False)
-            rows.append([names[arm.number], *settings, value, gap, str(len(arm.runs))])
-    text = found.renamed(family.text)
+            cells = {name: found.renamed(value_words(arm.named[name])) for name in conditions + own}
+            value = shown(values.get(arm.number, {}), "mean", score.form, interval=False)
+            before, after = [cells[name] for name in conditions], [cells[name] for name in own]
+            rows.append([names[arm.number], *before, gap, value, *after, str(len(arm.runs))])
+    place = found.place(family, None if has_several else comparisons[0])
+    seeds = {len(arm.runs) for arm in arms}
     caption = say(
-        "gap_table", score=score.name, text=text, has_conditions=has_several, is_ratio=score.is_ratio
+        "gap_table",
+        score=score.name,
+        place=place,
+        has_several=has_several,
+        is_ratio=score.is_ratio,
+        seeds=seeds,
     )
-    return Table(caption, ["Model", *conditions, *own, score.name.capitalize(), "Gap", "Seeds"], rows)
+    return Table(caption, ["Model", *conditions, "Gap", score.name.capitalize(), *own, "Seeds"], rows)
 
 
 def gap_picture(found: Findings, family: Family) -> Picture | None:
     """Draw the gaps against the steps or the size, if one such number varies, and otherwise as dots."""
     main = family.comparisons[0]
-    x = None
-    comparisons = [main]
+    x, comparisons, fixed = None, [main], main.conditions
     for name in main.conditions:
         others = {other: value for other, value in main.conditions.items() if other != name}
         along = [each for each in family.comparisons if others.items() <= each.conditions.items()]
         if len(along) > 1 and are_numbers(each.conditions[name] for each in along):
-            x, comparisons = name, along
+            x, comparisons, fixed = name, along, others
             break
 
-    gaps, rows = family.gaps(comparisons), []
+    gaps = family.gaps(comparisons)
+    rows: list[Row] = []
     for comparison in comparisons:
         names = found.names(comparison.arms)
         for arm in [arm for arm in comparison.arms if arm.number in gaps]:
-            look = {"label": names[arm.number], "colour": colour(arm), "x": x and arm.named[x]}
+            look = {
+                "label": names[arm.number],
+                "colour": colour(arm),
+                "x": comparison.conditions.get(x or ""),
+            }
             rows.append(in_percent(gaps[arm.number], family.score) | look)
     if not 0 < len(grouped(rows)) <= 2 * MOST_LINES:
         return None
     reference = found.names(main.arms)[main.reference.number]
     unit = "%" if family.score.is_ratio else "points"
     gap_label = f"{family.score.name} against {reference} ({unit})"
-    caption = say("gap_figure", score=family.score.name, text=found.renamed(family.text), reference=reference)
+    place = found.place(family, main._replace(conditions=fixed))
+    has_seeds = any(row["seeds"] > 1 for row in rows)
+    caption = say(
+        "gap_figure", score=family.score.name, place=place, reference=reference, has_seeds=has_seeds
+    )
     if x:
         return Picture(f"gap-{x}", caption, partial(_against_a_setting, rows, x, gap_label, level=0))
     return Picture("gaps", caption, partial(_as_dots, rows, gap_label))
@@ -98,7 +110,10 @@ def comparisons_section(found: Findings) -> Section:
     for family in found.families:
         elements += filter(None, [gap_picture(found, family)])
         for subject in [family.subject, *family.comparisons[0].conditions]:
-            elements.append(gap_table(found, family, family.along(subject)))
+            comparisons = family.along(subject)
+            if subject != family.subject:  # The subject's own table has listed every model.
+                comparisons = [comparison for comparison in comparisons if len(comparison.arms) > 1]
+            elements.append(gap_table(found, family, comparisons))
     return Section("Every comparison", elements)
 
 
@@ -106,30 +121,34 @@ def tuning_section(found: Findings) -> Section:
     """Show every trial of each model, so that a reader can see whether the grid was wide enough."""
     elements: list[Element] = []
     for family in found.families:
-        names = found.names(list(family.trials), family.tuned)
+        score, main = family.score, family.comparisons[0]
         for setting in family.tuned:
-            rows = [
-                family.values[arm.number]
-                | {"label": names[best.number], "colour": colour(arm), "x": arm.named[setting]}
-                for best, trials in family.trials.items()
-                for arm in _best_at_each_value(setting, trials, family)
-                if arm.number in family.values
-            ]
-            caption = say("trials", score=family.score.name, text=found.renamed(family.text), setting=setting)
-            main = {names.get(arm.number) for arm in family.comparisons[0].arms[:MOST_LINES]}
-            drawn = [row for row in rows if row["label"] in main or len(names) <= MOST_LINES]
-            if drawn and are_numbers(row["x"] for row in drawn):
-                points = [row | {"mean_low": None, "mean_high": None} for row in drawn]
-                draw = partial(_against_a_setting, points, setting, family.score.name)
-                elements.append(Picture(f"tuning-{setting}", f"{caption} {say('seeds_as_dots')}", draw))
-            header, cells = pivot(rows, "mean", family.score.form, "x", head=value_words, interval=False)
+            rows = _trials(
+                found, family, setting, [arm for arm in main.arms if arm in family.trials][:MOST_LINES]
+            )
+            if rows and are_numbers(row["x"] for row in rows):
+                caption = say("trials", score=score.name, place=found.place(family, main), setting=setting)
+                if any(row["seeds"] > 1 for row in rows):
+                    caption += " " + say("seeds_as_dots")
+                draw = partial(_against_a_setting, rows, setting, score.name)
+                elements.append(Picture(f"tuning-{setting}", caption, draw))
+            rows = _trials(found, family, setting, list(family.trials))
+            header, cells = pivot(rows, "mean", score.form, "x", head=value_words)
+            caption = say("trials", score=score.name, place=found.place(family), setting=setting)
             elements.append(Table(caption, ["Model", *header[1:]], cells))
     return Section("Tuning", elements)
 
 
-def _best_at_each_value(setting: str, trials: list[Arm], family: Family) -> list[Arm]:
-    """Return the best trial at each value of the setting. The other tuned settings may differ."""
-    return [family.best_of(alike) for alike in groups_of(trials, lambda arm: arm.named[setting])]
+def _trials(found: Findings, family: Family, setting: str, models: list[Arm]) -> list[Row]:
+    """Give each model a row for each value of the setting, with any other tuned settings at their best."""
+    names, values, rows = found.names(models, family.tuned), family.trial_values(), []
+    for model in models:
+        for alike in groups_of(family.trials[model], lambda arm: arm.named[setting]):
+            arm = family.best_of(alike)
+            if arm.number in values:
+                look = {"label": names[model.number], "colour": colour(arm), "x": arm.named[setting]}
+                rows.append(values[arm.number] | look | {"mean_low": None, "mean_high": None})
+    return rows
 
 
 def _against_a_setting(rows: list[Row], setting: str, y_label: str, level: float | None = None) -> Figure:
@@ -140,8 +159,11 @@ def _against_a_setting(rows: list[Row], setting: str, y_label: str, level: float
     if len(values) <= 8:
         axes.set_xticks(values, list(map(value_words, values)))
     axes.set_xlabel("learning rate" if setting == "lr" else setting)
+    means = grouped(rows, "mean")
     if level is not None:
         axes.axhline(level, **figures.GUIDE)
+    elif max(means) > 3 * min(means) > 0:  # A rate that went wrong must not flatten the rest.
+        axes.set_yscale("log")
     return figure
 
 

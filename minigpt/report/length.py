@@ -10,7 +10,6 @@ from pandas import DataFrame
 from minigpt.measure.evaluation.comparison import Metric, length_table
 from minigpt.report.document import MOST_LINES, Element, Paragraph, Picture, Section, Table
 from minigpt.report.findings import Findings
-from minigpt.report.gaps import conditions_in_words
 from minigpt.report.words import say
 from minigpt.study.arms import Arm
 from minigpt.study.statistics import as_ratios, over_seeds, paired
@@ -25,12 +24,14 @@ class Lengths(NamedTuple):
     """The evaluations of the models of one comparison, which share a basis."""
 
     losses: DataFrame
-    conditions: str  # in words
+    arms: list[Arm]  # those that were evaluated
+    place: str  # the text and the conditions, in words
     lead: Arm  # the model that has the most scalings, or else the reference
 
     @property
     def scalings(self) -> int:
-        return self.losses.loc[self.losses["arm"] == self.lead.number, "variant"].nunique() - 1
+        """How many the lead model was evaluated under, besides its own."""
+        return len(set(self.losses.loc[self.losses["arm"] == self.lead.number, "variant"]) - {""})
 
     @property
     def protocol(self) -> str:
@@ -40,15 +41,16 @@ class Lengths(NamedTuple):
 def evaluated(found: Findings) -> list[Lengths]:
     """Return one set of evaluations for each comparison. The first says most about the length."""
     sets = []
-    for comparison in [each for family in found.families for each in family.comparisons]:
-        losses = found.study.select("evaluate", "loss", comparison.arms)
-        if len(losses):
+    for family in found.families:
+        for comparison in family.comparisons:
+            losses = found.study.select("evaluate", "loss", comparison.arms)
+            if losses.empty:
+                continue
             _, losses = max(losses.groupby("basis", sort=False), key=lambda group: _worth(group[1]))
             variants = losses.groupby("arm")["variant"].nunique().to_dict()
-            lead = max(
-                comparison.arms, key=lambda arm: (variants.get(arm.number, 0), arm is comparison.reference)
-            )
-            sets.append(Lengths(losses, conditions_in_words(comparison), lead))
+            arms = [arm for arm in comparison.arms if arm.number in variants]
+            lead = max(arms, key=lambda arm: (variants[arm.number], arm is comparison.reference))
+            sets.append(Lengths(losses, arms, found.place(family, comparison, losses["text"].iloc[0]), lead))
     return sorted(sets, key=lambda each: (each.protocol != "same-targets", -each.scalings))
 
 
@@ -58,33 +60,37 @@ def _worth(losses: DataFrame) -> tuple[bool, bool, int]:
     return first["protocol"] == "same-targets", first["is_own_text"], len(losses)
 
 
-def cells(found: Findings, losses: DataFrame) -> list[Row]:
-    """Average over seeds what `evaluate` found for these models and this basis, in rows like its own."""
+def cells(found: Findings, losses: DataFrame, among: list[Arm] | None = None) -> list[Row]:
+    """Average over seeds what `evaluate` found for the models and the basis of these losses.
+
+    The rows are like those of `evaluate` itself, so the same code makes their table and plot.
+    """
     basis, arms = losses["basis"].iloc[0], [found.study.arms[number] for number in set(losses["arm"])]
 
     def rows_of(metric: str) -> DataFrame:
         return found.study.select("evaluate", metric, arms, basis=basis)
 
-    table = rows_of("scored")[CELL].drop_duplicates()  # which has the lengths that a model could not read too
-    logarithms = {"ppl": rows_of("loss")}
-    for metric in ("ratio", "versus_window"):
-        logarithms[metric] = rows_of(metric).assign(value=lambda rows: np.log(rows["value"]))
-    if logarithms["versus_window"].empty:  # Earlier releases did not keep that ratio.
-        losses = logarithms["ppl"]
-        logarithms["versus_window"] = paired(
-            losses, losses.query("variant == 'window'"), on=("arm", "length")
-        )
+    def logarithms(metric: str) -> DataFrame:
+        return rows_of(metric).assign(value=lambda rows: np.log(rows["value"]))
+
+    versus_window = logarithms("versus_window")
+    if versus_window.empty:  # Earlier releases did not keep that ratio.
+        versus_window = paired(losses, losses.query("variant == 'window'"), on=("arm", "length"))
     estimates = {
-        metric: as_ratios(over_seeds(rows, CELL)) for metric, rows in logarithms.items() if len(rows)
+        "ppl": as_ratios(over_seeds(losses, CELL)),
+        "ratio": as_ratios(over_seeds(logarithms("ratio"), CELL)),
+        "versus_window": as_ratios(over_seeds(versus_window, CELL)),
+        "accuracy": over_seeds(rows_of("accuracy"), CELL),
     }
-    if len(rows_of("accuracy")):
-        estimates["accuracy"] = over_seeds(rows_of("accuracy"), CELL)
+
+    table = rows_of("scored")[CELL].drop_duplicates()  # which has the lengths that a model could not read too
     for metric, estimate in estimates.items():
-        if metric != _metric(losses).key:
+        if metric != _metric(losses).key:  # Only the main metric is drawn with its seeds.
             estimate = estimate.drop(columns=["seeds", "dots"])
         names = {"mean": metric, "mean_low": f"{metric}_low", "mean_high": f"{metric}_high"}
-        table = table.merge(estimate.rename(columns=names), on=CELL, how="left")
-    return found.lines(table)
+        if len(estimate):
+            table = table.merge(estimate.rename(columns=names), on=CELL, how="left")
+    return found.lines(table, among)
 
 
 def _metric(losses: DataFrame) -> Metric:
@@ -97,7 +103,7 @@ def _pictures(found: Findings, lengths: Lengths) -> list[Picture]:
     # A seed's loss says little beside the gaps between lengths, so its dots take the place of an interval.
     rows = [
         row | {f"{metric.key}_low": None, f"{metric.key}_high": None}
-        for row in cells(found, lengths.losses)
+        for row in cells(found, lengths.losses, lengths.arms)
         if row[metric.key] is not None
     ]
     trained = [row for row in rows if not row["variant"]]
@@ -112,14 +118,7 @@ def _pictures(found: Findings, lengths: Lengths) -> list[Picture]:
         panels = {"schemes": [row for row in trained if row["arm"] in shown]}
         if lengths.scalings > 1:
             panels = {"scalings": unscaled + scaled} | panels
-    text = found.renamed(lengths.losses["text"].iloc[0])
-    caption = say(
-        "length_figure",
-        metric=metric.name,
-        text=text,
-        protocol=lengths.protocol,
-        conditions=lengths.conditions,
-    )
+    caption = say("length_figure", metric=metric.name, place=lengths.place, protocol=lengths.protocol)
     if len(lead.runs) > 1:
         caption += " " + say("seeds_as_dots")
     draw = partial(

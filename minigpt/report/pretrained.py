@@ -30,7 +30,7 @@ def side_by_side(found: Findings) -> Section:
     elements: list[Element] = []
     runs = _by_text(ours)
     for place, models in _by_text(theirs).items():
-        elements += _compared(runs.get(place, []) + models)
+        elements += _compared(found, runs.get(place, []) + models)
         if found.arms and place not in runs:
             elements.append(Paragraph(say("no_run_beside_them")))
     return Section("Models side by side", elements)
@@ -46,15 +46,15 @@ def _by_text(named: Named) -> dict[tuple[str, str], Named]:
     return groups
 
 
-def _compared(named: Named) -> list[Element]:
+def _compared(found: Findings, named: Named) -> list[Element]:
     models, given = [each for _, each in named], [name for name, _ in named]
     names = list(given)
     for place, name in enumerate(given):
         if given.count(name) > 1:  # one model was evaluated several times
             names[place] += f" ({given[: place + 1].count(name)})"
-    rows = comparison.side_by_side(models, names)
+    rows = [row | {"label": found.renamed(row["label"])} for row in comparison.side_by_side(models, names)]
     metric = comparison.main_metric(models)
-    where = {"text": models[-1]["data"], "protocol": models[-1]["protocol"]}
+    where = {"text": found.renamed(models[-1]["data"]), "protocol": models[-1]["protocol"]}
     caption = say("pretrained", metric=metric.name, **where)
 
     elements: list[Element] = [Paragraph(comparison.conclusion(models, rows).replace("\n", " "))]

@@ -23,10 +23,11 @@ def sections_of(found: Findings, of_the_study: list[Section]) -> list[Section]:
     comparisons = gaps.comparisons_section(found)
     lengths = length.length_section(found, evaluated[:MOST_PICTURES])
     curves = length.curves_section(found, lead)
-    details = [tuning, comparisons, lengths, side_by_side(found), probes_section(found), curves]
+    pretrained = side_by_side(found)
+    details = [tuning, comparisons, lengths, pretrained, probes_section(found), curves]
     has_scalings = bool(lead and lead.scalings > 1)
 
-    opening = Section("The answer")
+    opening = pretrained  # if there are no runs
     if found.families:
         main = found.families[0]
         # The plot against length also shows the gaps between schemes, unless they vary with another setting.

@@ -22,10 +22,27 @@ def terms() -> dict[str, str]:
 @cache
 def _template() -> Any:
     templates = Environment(loader=PackageLoader("minigpt"), undefined=StrictUndefined, trim_blocks=True)
-    templates.filters.update(listing=listing, quoted=_quoted)
+    templates.filters.update(
+        listing=listing, quoted=_quoted, introduced=_introduced, models=_models, setting=_setting
+    )
     return templates.get_template("sentences.txt").make_module({"COPYING_GAIN": COPYING_GAIN})
 
 
 def _quoted(name: str) -> str:
     """A name with a comma in it would read as a list."""
     return f"“{name}”" if "," in name else name
+
+
+def _introduced(name: str) -> str:
+    """The first sentence explains the one name that would read as a plain word."""
+    return "none (no positions)" if name == "none" else _quoted(name)
+
+
+def _models(names: list[str]) -> str:
+    if len(names) > 4:
+        return f"{len(names)} of the models"
+    return listing(list(map(_quoted, names)))
+
+
+def _setting(name: str) -> str:
+    return "learning rate" if name == "lr" else name

@@ -71,6 +71,8 @@ def _record(given: list[Path], options: ReportOptions) -> Report:
     record.baseline = baseline or record.baseline
     record.tune = tune or record.tune
     record.labels |= labels
+    if len(set(record.labels.values())) < len(record.labels):
+        raise UserError("--label gives two things one name, so their rows could not be told apart.")
     if "claims" in options.model_fields_set:
         record.claims = options.claims
     return record

@@ -133,8 +133,7 @@ def _name_texts(arms: list[Arm]) -> None:
         given = arm.first.settings
         arm.named = arm.settings | {"val_data": given["val_data"], "tokenizer": given["tokenizer"]}
         arm.named["data"] = names.setdefault(arm["data"], given["data"])
-        if not arm.parent:
-            arm.named["init_from"] = given["init_from"]
+        arm.named["init_from"] = arm.parent.first.name if arm.parent else given["init_from"]
     for namesakes in groups_of(arms, lambda arm: (arm.parent, *arm.named.values())):
         for name in ("data", "val_data", "tokenizer"):
             if namesakes[0].named[name] and len({arm[name] for arm in namesakes}) > 1:

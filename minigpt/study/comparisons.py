@@ -1,13 +1,12 @@
 """Which models are compared with which. No value is ever averaged over a setting.
 
-Each model is first taken at its best value of the tuned settings, such as the rate. A *family* is the models
-that were validated on one text. Its *subject* is the setting that is being compared, such as the scheme.
-A *condition* is another setting that was crossed with the subject, as in a grid. The models that share their
-conditions are one `Comparison`, in which each is measured against the one that is nearest to the baseline.
+Take a grid over `pos`, `layers` and `lr`. The rate is *tuned*, so each model is taken at its best one. The
+scheme is the *subject*, which is what is being compared. `layers` is a *condition*: the models that share its
+value are one `Comparison`, in which each is measured against the one that is nearest to the baseline.
 """
 
-from collections import Counter, defaultdict
-from collections.abc import Hashable, Iterable, Sequence
+from collections import Counter
+from collections.abc import Collection, Hashable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -21,8 +20,8 @@ from minigpt.study.labels import defaults_of_its_scheme, defaults_on_its_text
 from minigpt.study.statistics import as_ratios, as_rows, over_seeds, paired
 from minigpt.support.tables import Row
 
-# How long a model trained and how large it is. These are conditions rather than the subject, if they can be.
-BUDGETS = ("steps", "dim", "layers", "batch_size", "context")
+# How long a model trained, how large it is and where it began. These are rather conditions than the subject.
+BACKGROUND = ("steps", "dim", "layers", "batch_size", "context", "init_from")
 
 
 class Score(NamedTuple):
@@ -50,44 +49,45 @@ class Comparison(NamedTuple):
 
 
 class Family:
-    """Models that can be compared: those validated on one text, and either all fine-tunes or none."""
+    """Models that can be compared: those validated on one text, and either all fine-tunes or none.
+
+    `trials` maps each model's best arm to all its arms, which differ only in the settings to `tune`.
+    `tuned` lists those of these settings that did vary, and `arms` the arms that are compared.
+    """
 
     def __init__(self, study: Study, arms: list[Arm], baseline: Json, tune: Sequence[str]) -> None:
-        self.text, self.is_tuned, self.task = arms[0].text, arms[0].is_tuned, arms[0].task
+        self.text = arms[0].text
         self.score = _score(study, arms)
-        self.values = self.score.estimates(self.score.rows)
         self._by_seed = self.score.rows.set_index(["arm", "seed"])["value"].to_dict()
 
-        # For each model at its best, all the arms that it was tried as.
-        self.trials = {
-            self.best_of(trials): trials for trials in groups_of(arms, lambda arm: _apart_from(arm, tune))
-        }
-        self.tuned = [name for name in tune if any(_varies(name, trials) for trials in self.trials.values())]
+        models = groups_of(arms, lambda arm: _apart_from(arm, tune))
+        self.trials = {self.best_of(trials): trials for trials in models}
+        self.tuned = [name for name in tune if any(_varies(name, trials) for trials in models)]
         self.arms = list(self.trials)
-        self.hidden = tune  # the settings that are no part of a model's name
-        if len(self.arms) == 1:  # The tuned setting is all that varies, so its values are what is compared.
-            self.arms, self.hidden = arms, ()
+        self.unnamed = tune  # the settings that are no part of a model's name
+        if len(models) == 1:  # The tuned setting is all that varies, so its values are what is compared.
+            self.arms, self.unnamed = arms, ()
         self.baseline = nearest(self.arms, baseline)
 
-        axes = [name for name in DEFAULTS if name not in self.hidden and _varies(name, self.arms)]
-        axes.sort(
-            key=lambda name: (name != "pos", name not in baseline, name != "rope_scaling", name in BUDGETS)
-        )
-        self._axes = axes
-        self.subject = axes[0] if axes else "pos"
+        # The subject is the scheme, or what the baseline names, or a fine-tune's scaling, or anything else.
+        preferred = ["pos", *baseline, "rope_scaling", *(name for name in DEFAULTS if name not in BACKGROUND)]
+        candidates = dict.fromkeys([*preferred, *BACKGROUND])
+        self._axes = [name for name in candidates if name not in self.unnamed and _varies(name, self.arms)]
+        self.subject = self._axes[0] if self._axes else "pos"
         self.comparisons = self.along(self.subject)
 
     def along(self, subject: str) -> list[Comparison]:
-        """Split the models by the settings that were crossed with this one. The baseline's come first."""
+        """Split the models into comparisons of this setting. The first is the main one."""
         conditions: dict[str, dict[Arm, Any]] = {}
         groups = [self.arms]
         for name in self._axes:
-            if _are_crossed(name, subject, self.arms):
-                values = _as_a_condition(name, self.arms)
+            if _is_a_condition(name, subject, self.arms):
+                values = _values_as_shared(name, self.arms)
                 split = [part for group in groups for part in groups_of(group, values.__getitem__)]
-                if len(split) > len(groups):  # or else it merely follows an earlier condition
+                # A setting that merely follows an earlier one splits nothing. One may also split everything.
+                if len(split) > len(groups) and any(_varies(subject, group) for group in split):
                     conditions[name], groups = values, split
-        groups.sort(key=lambda group: self.baseline not in group)
+        groups.sort(key=lambda group: (not _varies(subject, group), self.baseline not in group))
 
         comparisons = []
         for group in groups:
@@ -104,30 +104,49 @@ class Family:
         is_reference = rows["arm"] == rows["reference"]
         return self.score.estimates(paired(rows[~is_reference], rows[is_reference], on=("reference",)))
 
-    def is_on_an_edge(self, best: Arm) -> bool:
-        """Whether a model's best value of a tuned setting is the lowest or the highest that it tried."""
+    def trial_values(self) -> dict[int, Row]:
+        """Return the score of every trial, on the seeds by which the best was picked."""
+        wanted = {
+            (arm.number, seed)
+            for trials in self.trials.values()
+            for arm in trials
+            for seed in _seeds(arm, trials)
+        }
+        rows = self.score.rows
+        return self.score.estimates(rows[rows.set_index(["arm", "seed"]).index.isin(wanted)])
+
+    def edges(self, best: Arm) -> list[str]:
+        """Return the tuned settings in which a model's best value is the lowest or highest that it tried."""
+        found = []
         for name in self.tuned:
             values = {arm.named[name] for arm in self.trials[best]}
             if len(values) > 1 and are_numbers(values) and best.named[name] in (min(values), max(values)):
-                return True
-        return False
+                found.append(name)
+        return found
 
     def best_of(self, trials: list[Arm]) -> Arm:
-        """Pick by the seeds that all the trials have, since seeds may differ by more than trials do."""
-        shared = set.intersection(*(set(arm.runs) for arm in trials))
-        return min(trials, key=lambda arm: self.badness(arm, shared or arm.runs))
+        return min(trials, key=lambda arm: self.badness(arm, _seeds(arm, trials)))
 
-    def badness(self, arm: Arm, seeds: Iterable[int]) -> float:
-        """Return the arm's mean score over these seeds, with a sign that makes lower better."""
-        mean = np.mean([self._by_seed.get((arm.number, seed), np.nan) for seed in seeds])
-        return np.nan_to_num(mean if self.score.is_ratio else -mean, nan=np.inf)
+    def badness(self, arm: Arm, seeds: Collection[int]) -> tuple[float, float]:
+        """Return what sorts the better arm first: its mean score, and for a tie in accuracy its loss."""
+        score = np.mean([self._by_seed.get((arm.number, seed), np.nan) for seed in seeds])
+        if not self.score.is_ratio:
+            score = -score
+        return np.nan_to_num(score, nan=np.inf), sum(
+            arm.runs[seed].summary["val_loss"] or 0 for seed in seeds
+        )
 
 
 def families_of(study: Study, baseline: Json, tune: Sequence[str]) -> list[Family]:
     """Return all the families. The first is the main one: it has something to compare, if any has."""
-    groups = groups_of(study.arms, lambda arm: (arm.text, arm.is_tuned))
-    groups.sort(key=lambda arms: len(arms) == 1)
-    return [Family(study, arms, baseline, tune) for arms in groups]
+    families = []
+    beaten: set[Arm] = set()
+    for arms in groups_of(study.arms, lambda arm: (arm.text, arm.is_tuned)):  # Parents come first.
+        # Fine-tunes are compared from their parent at its best.
+        family = Family(study, [arm for arm in arms if arm.parent not in beaten] or arms, baseline, tune)
+        beaten |= set(arms) - family.trials.keys()
+        families.append(family)
+    return sorted(families, key=lambda family: len(family.arms) == 1)
 
 
 def nearest(arms: list[Arm], wanted: Json) -> Arm:
@@ -160,35 +179,42 @@ def _score(study: Study, arms: list[Arm]) -> Score:
     return Score("perplexity", ",.2f", study.select("validation", "loss", arms))
 
 
+def _seeds(arm: Arm, trials: list[Arm]) -> Collection[int]:
+    """Trials are judged on the seeds that all of them have, since seeds may differ by more than they do."""
+    return set.intersection(*(set(trial.runs) for trial in trials)) or arm.runs.keys()
+
+
 def _apart_from(arm: Arm, names: Sequence[str]) -> Hashable:
-    """Return what an arm shares with those that differ from it, or whose parents do, in these alone."""
+    """Return what an arm shares with those that differ from it in these settings alone."""
     settings = tuple(value for name, value in arm.named.items() if name not in names)
-    texts = () if {"tokenizer", "vocab_size"} & set(names) else (arm["data"], arm["val_data"])
-    return settings, texts, arm.parent and _apart_from(arm.parent, names)
+    if {"tokenizer", "vocab_size"} & set(names):  # The hash of a text is that of its tokens.
+        return arm.parent, settings
+    return arm.parent, settings, arm["data"], arm["val_data"]
 
 
 def _varies(name: str, arms: list[Arm]) -> bool:
     return len({arm.named[name] for arm in arms if name not in arm.ignored}) > 1
 
 
-def _as_a_condition(name: str, arms: list[Arm]) -> dict[Arm, Any]:
-    """Return each arm's value. A default that its scheme alone has counts as the shared one."""
+def _is_a_condition(name: str, subject: str, arms: list[Arm]) -> bool:
+    """Whether some value of the subject was trained with several values of this setting.
+
+    If rope has 3 and 6 layers, then `layers` is a condition. If every rope has 3 and every none has 6, it is
+    not, and the two are compared as "rope, layers 3" and "none, layers 6".
+    """
+    if subject == "pos" and name in SCHEME_SETTINGS:  # which mean something else to each scheme
+        return False
+    return any(_varies(name, alike) for alike in groups_of(arms, lambda arm: arm.named[subject]))
+
+
+def _values_as_shared(name: str, arms: list[Arm]) -> dict[Arm, Any]:
+    """Return each arm's value, with the shared default in place of a default that its scheme alone has.
+
+    So none with its own long warm-up stands beside rope with the usual one.
+    """
     schemes_with = Counter(value for _, value in {(arm["pos"], arm.named[name]) for arm in arms})
     values = {arm: arm.named[name] for arm in arms}
     for arm, value in values.items():
         if schemes_with[value] == 1 and value == defaults_of_its_scheme(arm)[name]:
             values[arm] = defaults_on_its_text(arm)[name]
     return values
-
-
-def _are_crossed(name: str, subject: str, arms: list[Arm]) -> bool:
-    """Whether several values of the subject were each trained with several values of this setting.
-
-    Any other difference, such as a setting that one scheme alone has, is a part of its model's name.
-    """
-    if subject == "pos" and name in SCHEME_SETTINGS:  # which mean something else to each scheme
-        return False
-    values = defaultdict(set)
-    for arm in arms:
-        values[arm.named[subject]].add(arm.named[name])
-    return sum(len(tried) > 1 for tried in values.values()) > 1

@@ -37,15 +37,16 @@ def labels(arms: list[Arm], hidden: Collection[str] = ()) -> dict[Arm, str]:
 def _telling_settings(peers: list[Arm], hidden: Collection[str]) -> dict[Arm, Json]:
     """For each of some arms on one text, return the settings that set it apart from the others.
 
-    An unusual value is told unless all have it. A usual value is told only if at most half have it, another
-    arm of the same scheme does not, and it does not merely leave something off.
+    A value that is not a default is named, unless all have it. A default is named only where it is one of the
+    values that were compared, as 10000 is among three values of theta: another arm of its scheme differs, and
+    at most half have it. A default that leaves something off is never named.
     """
     usual, own = defaults_on_its_text(peers[0]), {arm: defaults_of_its_scheme(arm) for arm in peers}
     telling: dict[Arm, Json] = {arm: {} for arm in peers}
     for name in LABELLED:
         if name in hidden:
             continue
-        readers = [arm for arm in peers if name not in arm.ignored]
+        readers = [arm for arm in peers if name not in arm.ignored]  # those whose scheme uses the setting
         counts = Counter(arm.named[name] for arm in readers)
         values_by_scheme = Counter(pos for pos, _ in {(arm["pos"], arm.named[name]) for arm in readers})
         for arm in peers:

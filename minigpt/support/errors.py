@@ -88,7 +88,7 @@ def progress(items: Collection[Item], what: str) -> Iterable[Item]:
     """Go through the items, with a bar on stderr once that has taken a second."""
     from tqdm import tqdm
 
-    return tqdm(items, what, delay=1, mininterval=1, leave=False)
+    return tqdm(items, what, delay=1, mininterval=1, leave=False, disable=len(items) < 2)
 
 
 def unknown(kind: str, name: str, known: Collection[str]) -> UserError:

@@ -69,10 +69,10 @@ def probe(name, *rows, **findings):
     }
 
 
-def saved(folder, runs, title="Made up"):
+def saved(folder, runs, title="Made up", missing=()):
     """Make the folder that of a report on these runs."""
     sweeps = [{"title": title, "command": f"minigpt sweep {title}"}]
-    report = Report(format_version=2, sweeps=sweeps, missing=[title], runs=runs)
+    report = Report(format_version=2, sweeps=sweeps, missing=list(missing), runs=runs)
     folder.mkdir(exist_ok=True)
     (folder / "results.json").write_text(report.model_dump_json(), "utf-8")
     return folder

@@ -59,9 +59,12 @@ def test_a_planted_gap_is_found_at_the_best_rates(report_on):
     text = report_on(rates(0.1))
     low, high = stats.ttest_1samp([0.1 + 3 * noise for noise in NOISE], 0).confidence_interval()
     gap, luck, tuning, _ = sentences(text)
-    assert gap == "Perplexity is 11% higher with none than with rope, when each model has its best lr."
+    assert (
+        gap == "Perplexity is 11% higher with none (no positions) than with rope, on sotu, "
+        "when each model has its best learning rate."
+    )
     assert luck.endswith(f"95% interval from {math.exp(low) - 1:+.1%} to {math.exp(high) - 1:+.1%}.")
-    assert "chosen on the text that is reported" in tuning and "edge" not in tuning
+    assert "chosen on the same text" in tuning and "edge" not in tuning
     assert re.search(r"\| Model +\| +0.003 \| +0.01 \| +0.03 \|", text)
     assert len(text.splitlines()) < 150
     assert "erdict" not in text
@@ -72,13 +75,16 @@ def test_a_null_gap_is_not_found(report_on):
 
 
 def test_a_best_rate_on_the_edge_of_the_grid_is_told(report_on):
-    assert "for none it is on the edge" in sentences(report_on(rates(0.1, best_for_none=0.03)))[2]
+    assert (
+        "for none, the best learning rate is on the edge"
+        in sentences(report_on(rates(0.1, best_for_none=0.03)))[2]
+    )
 
 
 def test_without_tuning_the_rates_stand_side_by_side(report_on):
     gap, _, others, _ = sentences(report_on(rates(0.1), tune="none", baseline="lr=0.01"))
-    assert gap == "Perplexity is 11% higher with none than with rope."
-    assert re.search(r"is -18.1% with lr 0.0\d+, and \+10.5% with lr 0.01", others)
+    assert gap == "Perplexity is 11% higher with none (no positions) than with rope, on sotu with lr 0.01."
+    assert re.search(r"from -18.1% on sotu with lr 0.0\d+ to \+10.5% on sotu with lr 0.01", others)
 
 
 def test_any_setting_can_be_tuned(report_on):
@@ -94,7 +100,7 @@ def test_any_setting_can_be_tuned(report_on):
 def test_models_with_a_rate_or_defaults_of_their_own_are_compared(own, report_on):
     axes = {name: [value] for name, value in own.items()}
     runs = grid(lambda pos: 0, pos=["rope"]) + grid(lambda **cell: 0.1, pos=["none"], **axes)
-    assert sentences(report_on(runs))[0] == "Perplexity is 11% higher with none than with rope."
+    assert sentences(report_on(runs))[0].startswith("Perplexity is 11% higher with none (no positions) than")
 
 
 def test_a_default_of_one_scheme_stands_beside_the_shared_default(report_on):
@@ -104,12 +110,12 @@ def test_a_default_of_one_scheme_stands_beside_the_shared_default(report_on):
         lambda pos, length_warmup: 0.1 if length_warmup else 0.3, pos=["none"], length_warmup=[own, 0.0]
     )
     gap, _, others, _ = sentences(report_on(runs))
-    assert "11% higher with none" in gap and "+35.0% with length warmup 0" in others
+    assert "11% higher with none" in gap and "+35.0% on sotu with length warmup 0" in others
 
 
 def test_rates_alone_are_compared_with_each_other(report_on):
     gap, _, tuning, _ = sentences(report_on(grid(lambda lr: -10 * lr, lr=[0.012, 0.03])))
-    assert gap == "Perplexity is 16% lower with “rope, lr 0.03” than with “rope, lr 0.012”."
+    assert gap == "Perplexity is 16% lower with “rope, lr 0.03” than with “rope, lr 0.012”, on sotu."
     assert "edge" in tuning
 
 
@@ -123,7 +129,8 @@ def test_a_gap_that_turns_with_another_setting_is_not_averaged_away(report_on):
         grid(lambda pos, layers: 0.2 * ((pos == "t5") == (layers == 2)), pos=["rope", "t5"], layers=[2, 4])
     )
     assert (
-        sentences(text)[2] == "The gap between t5 and rope is -18.1% with layers 4, and +22.1% with layers 2."
+        sentences(text)[2] == "The gap between t5 and rope runs from -18.1% on sotu with 4 layers "
+        "to +22.1% on sotu with 2 layers."
     )
     assert "figures/gap-layers.svg" in text
 
@@ -134,20 +141,23 @@ def test_a_side_experiment_with_one_seed_is_no_baseline_and_widens_no_interval(r
 
     main_runs = grid(loss, pos=["none", "rope"], layers=[2])
     side = grid(loss, seeds=[0], pos=["none", "rope"], layers=[3])
-    assert sentences(report_on(side + main_runs))[:2] == sentences(report_on(main_runs))[:2]
+    assert sentences(report_on(side + main_runs))[1] == sentences(report_on(main_runs))[1]
 
 
 def test_a_setting_that_a_scheme_ignores_or_owns_does_not_break_the_pairs(report_on):
     runs = grid(lambda **cell: 0, rope_theta=[50.0, 500.0])
     runs += grid(lambda **cell: 0.1, pos=["alibi"], pos_scale=[3.0])
-    assert sentences(report_on(runs))[0] == "Perplexity is 11% higher with alibi than with “rope, theta 50”."
+    assert (
+        sentences(report_on(runs))[0]
+        == "Perplexity is 11% higher with alibi than with “rope, theta 50”, on sotu."
+    )
 
 
 def test_results_on_another_text_never_pass_for_the_runs_own(report_on):
     runs = grid(lambda pos: 0, pos=["rope", "t5"])
     for one in runs:
         one.measurements[0] |= {"data": "other.txt", "data_hash": "o" * 8}
-    assert "perplexity on other.txt" in sentences(report_on(runs))[-1]
+    assert "on other.txt" in sentences(report_on(runs))[-1]
 
 
 def test_tokenizers_are_compared_in_bits_per_byte(report_on):
@@ -163,9 +173,58 @@ def test_texts_are_kept_apart(report_on):
     runs = grid(lambda qk_norm, data: 0.2 * qk_norm * len(data), data=["a", "猫.txt"], qk_norm=[True, False])
     text = report_on(runs)
     assert sentences(text)[0].startswith("Perplexity is 18% lower with “rope, no qk norm”")
-    assert re.search(r"on 猫.txt,[^!]*no qk norm.*-63.2%", text)
+    assert re.search(r"on 猫.txt\.[^!]*no qk norm.*-63.2%", text)
     with pytest.raises(minigpt.UserError, match="baseline matches no run"):
         report_on(runs, baseline="pos=t5")
+
+
+def test_a_gap_that_turns_on_another_text_is_in_the_answer(report_on):
+    runs = grid(lambda pos, data: 0.2 * ((pos == "t5") == (data == "a")), data=["a", "b"], pos=["rope", "t5"])
+    assert sentences(report_on(runs))[2].endswith("runs from -18.1% on b to +22.1% on a.")
+
+
+def test_like_is_compared_with_like_in_a_ragged_grid(report_on):
+    runs = grid(lambda pos, layers: -0.1 * layers, pos=["rope"], layers=[3, 6])
+    runs += grid(lambda pos, layers: -0.5, pos=["none"], layers=[6])
+    assert re.match("Perplexity is 11% higher with none .* with 6 layers", sentences(report_on(runs))[0])
+
+
+def test_rates_are_shown_on_the_seeds_by_which_they_were_chosen(report_on):
+    runs = [one for one in rates(0.1) if one.settings["seed"] == 0 or one.settings["lr"] == 0.01]
+    [row] = re.findall(
+        r"\| rope +\| +([\d.]+) \| +([\d.]+) \| +([\d.]+) \|\n", report_on(runs).partition("## Tuning")[2]
+    )[:1]
+    assert list(map(float, row)) == pytest.approx([math.exp(4.5), math.exp(4.002), math.exp(4.504)], abs=0.01)
+
+
+def test_a_model_with_one_rate_is_not_called_tuned(report_on):
+    runs = [one for one in rates(0.1) if one.settings["pos"] == "rope" or one.settings["lr"] == 0.01]
+    assert "only one value was tried for none" in sentences(report_on(runs))[2]
+
+
+def test_fine_tunes_are_compared_from_the_best_parent(report_on):
+    parents = [run(0, lr=lr, loss=4 + (lr != 0.01)) for lr in RATES]
+    tunes = [
+        run(0, parent=parent, context=1024, rope_scaling=scaling, loss=loss)
+        for parent, losses in zip(parents, [(1, 2), (3.1, 3), (2, 1)], strict=True)
+        for scaling, loss in zip(("linear", "yarn"), losses, strict=True)
+    ]
+    assert re.search(r"1024, yarn +\| +-9.5% ", report_on(parents + tunes))
+
+
+def test_a_tie_in_accuracy_goes_to_the_lower_loss(report_on):
+    runs = [run(0, data="task:copy", lr=lr, accuracy=1.0, loss=0.1 + (lr != 0.01)) for lr in RATES]
+    assert "edge" not in report_on(runs)
+
+
+def test_failed_jobs_are_in_the_answer(tmp_path):
+    page = minigpt.report(saved(tmp_path, rates(0.1), missing=["rope-seed3: the loss is not finite"]))
+    assert "One job is left out" in page.with_name("report.md").read_text("utf-8").partition("![")[0]
+
+
+def test_a_scaling_that_is_worse_than_none_is_not_said_to_help(report_on):
+    runs = [run(0, evaluation(none=(50, 51, 52), ntk=(50, 60, 90)))]
+    assert "no scaling that was tried lowers" in sentences(report_on(runs))[-1]
 
 
 def test_the_answer_says_whether_rope_breaks_and_which_scaling_helps(report_on):
@@ -177,7 +236,7 @@ def test_the_answer_says_whether_rope_breaks_and_which_scaling_helps(report_on):
     _, unscaled, scaled = sentences(report_on([run(seed, measured(10 * NOISE[seed])) for seed in SEEDS]))
     assert "4 times as long" in unscaled and "4.0 times higher" in unscaled
     assert scaled.endswith(
-        "yarn does best: its perplexity is 10% lower than at 1×, and 6.3% lower than under window."
+        "yarn helps most: under it, perplexity is 10% lower than at 1×, and 6.3% lower than under window."
     )
 
 

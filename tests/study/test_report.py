@@ -30,7 +30,7 @@ def nasty(tmp_path_factory):
     runs = [
         run(seed, evaluation(none=(50, 60, 70)), recall, pos=pos) for pos in ("t5", NASTY) for seed in SEEDS
     ]
-    return minigpt.report(saved(tmp_path_factory.mktemp("report") / "nasty", runs, NASTY)).parent
+    return minigpt.report(saved(tmp_path_factory.mktemp("report") / "nasty", runs, NASTY, [NASTY])).parent
 
 
 def test_names_stay_text_in_every_format(nasty):
@@ -117,7 +117,7 @@ def test_perplexities_under_other_tokenizers_are_not_compared(tmp_path):
     runs = [run(0, loss=math.log(50)), run(0, pos="none", loss=math.log(5), tokenizer="other")]
     text = read(minigpt.report(saved(tmp_path / "two", runs)).parent, "report.md")
     assert "no gap between them can be measured" in text
-    assert re.search(r"\| none.*\| +5.00 \| +n/a \|", text)
+    assert re.search(r"\| none.*\| +n/a \| +5.00 \|", text)
 
 
 def test_the_smoke_sweep_ends_in_a_report(tiny, tmp_path):
