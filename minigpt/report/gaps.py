@@ -74,6 +74,7 @@ def gap_picture(found: Findings, family: Family) -> Picture | None:
     for name in main.conditions:
         others = {other: value for other, value in main.conditions.items() if other != name}
         along = [each for each in family.comparisons if others.items() <= each.conditions.items()]
+        along = [each for each in along if len(each.arms) > 1]  # A lone model has no gap.
         if len(along) > 1 and are_numbers(each.conditions[name] for each in along):
             x, comparisons, fixed = name, along, others
             break

@@ -428,11 +428,8 @@ def test_a_sweep_from_flags_evaluates_trains_no_twin_and_prints_its_report(
     assert main(["sweep", *flags, *grid]) == 0
     printed = capsys.readouterr()
     assert "3 of 3 runs are trained" in printed.out and " left" in printed.err
-    assert (
-        re.search(r"\| none.*baseline", printed.out)
-        and "16 times" in printed.out
-        and "steps 150" in printed.out
-    )
+    assert re.search(r"\| none.*baseline", printed.out) and "16 times" in printed.out
+    assert "steps 150" in (tmp_path / "out" / "report.md").read_text("utf-8")
     monkeypatch.undo()
     assert main(["sweep", *flags, *grid]) == 0
     assert "with 0 of 7 jobs to do" in capsys.readouterr().err
