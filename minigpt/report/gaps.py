@@ -7,7 +7,7 @@ from matplotlib.figure import Figure
 
 from minigpt.report.document import MOST_LINES, Element, Picture, Section, Table
 from minigpt.report.findings import Findings, colour
-from minigpt.report.words import say
+from minigpt.report.words import say, setting_name
 from minigpt.study.arms import Arm, groups_of
 from minigpt.study.comparisons import Comparison, Family, Score, are_numbers
 from minigpt.study.labels import value_words
@@ -110,11 +110,11 @@ def comparisons_section(found: Findings) -> Section:
     elements: list[Element] = []
     for family in found.families:
         elements += filter(None, [gap_picture(found, family)])
-        for subject in [family.subject, *family.comparisons[0].conditions]:
-            comparisons = family.along(subject)
-            if subject != family.subject:  # The subject's own table has listed every model.
-                comparisons = [comparison for comparison in comparisons if len(comparison.arms) > 1]
-            elements.append(gap_table(found, family, comparisons))
+        elements.append(gap_table(found, family, family.comparisons))
+        for condition in family.comparisons[0].conditions:
+            # The table above has listed every model, so one with no rival is left out here.
+            rivals = [comparison for comparison in family.along(condition) if len(comparison.arms) > 1]
+            elements.append(gap_table(found, family, rivals))
     return Section("Every comparison", elements)
 
 
@@ -159,7 +159,7 @@ def _against_a_setting(rows: list[Row], setting: str, y_label: str, level: float
         figures.doubling_axis(axes, setting)
     if len(values) <= 8:
         axes.set_xticks(values, list(map(value_words, values)))
-    axes.set_xlabel("learning rate" if setting == "lr" else setting)
+    axes.set_xlabel(setting_name(setting))
     means = grouped(rows, "mean")
     if level is not None:
         axes.axhline(level, **figures.GUIDE)

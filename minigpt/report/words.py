@@ -23,7 +23,7 @@ def terms() -> dict[str, str]:
 def _template() -> Any:
     templates = Environment(loader=PackageLoader("minigpt"), undefined=StrictUndefined, trim_blocks=True)
     templates.filters.update(
-        listing=listing, quoted=_quoted, introduced=_introduced, models=_models, setting=_setting
+        listing=listing, quoted=_quoted, introduced=_introduced, models=_models, setting=setting_name
     )
     return templates.get_template("sentences.txt").make_module({"COPYING_GAIN": COPYING_GAIN})
 
@@ -44,5 +44,6 @@ def _models(names: list[str]) -> str:
     return listing(list(map(_quoted, names)))
 
 
-def _setting(name: str) -> str:
+def setting_name(name: str) -> str:
+    """Name a setting in a sentence or on an axis."""
     return "learning rate" if name == "lr" else name

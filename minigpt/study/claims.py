@@ -13,7 +13,7 @@ from minigpt.runs.records import Json
 from minigpt.study import queries
 from minigpt.study.evidence import Evidence
 from minigpt.study.frame import Study
-from minigpt.study.statistics import ENDS, as_ratios, as_rows, one_basis, over_seeds, paired
+from minigpt.study.statistics import ENDS, as_ratios, as_rows, is_clear, one_basis, over_seeds, paired
 from minigpt.support.tables import Row, shown
 
 WORDING = ("id", "name", "claim", "group", "origin", "rule", "published", "source")
@@ -125,9 +125,8 @@ def _estimate(claim: Claim, rows: DataFrame) -> Row:
 
 def _verdict(claim: Claim, estimate: Row) -> str:
     """The whole 95% interval must lie on one side of the threshold."""
-    low, high = estimate["mean_low"], estimate["mean_high"]
-    if low is None or low <= claim.threshold <= high:
+    if not is_clear(estimate, claim.threshold):
         return "inconclusive"
-    if (high < claim.threshold) == (claim.below is not None):
+    if (estimate["mean_high"] < claim.threshold) == (claim.below is not None):
         return "reproduced"
     return "contradicted"

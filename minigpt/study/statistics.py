@@ -53,9 +53,9 @@ def one_basis(rows: DataFrame) -> DataFrame:
     return rows[rows["basis"] == rows.groupby("basis", sort=False).size().idxmax()]
 
 
-def is_clear(estimate: Row, from_: float = 0) -> bool:
-    """Whether the estimate has an interval, and all of that lies on one side of the given value."""
-    return estimate["mean_low"] is not None and not estimate["mean_low"] <= from_ <= estimate["mean_high"]
+def is_clear(estimate: Row, threshold: float = 0) -> bool:
+    """Whether the estimate has an interval, and all of that lies on one side of the threshold."""
+    return estimate["mean_low"] is not None and not estimate["mean_low"] <= threshold <= estimate["mean_high"]
 
 
 def as_rows(frame: DataFrame) -> list[Row]:

@@ -28,20 +28,13 @@ FIXED_COLOURS = {
     **{"linear": "#882255", "ntk": "#999933", "yarn": "#44AA99", "rerope": "#332288"},
     **{"self-extend": "#CC6677", "auto": "#117733", "dynamic": "#AA4499", "window": "#888888"},
 }
-SPARE_COLOURS = (
-    "#EE3377",
-    "#33BBEE",
-    "#EE7733",
-    "#997700",
-    "#004488",
-    "#994455",
-)  # from Tol's other palettes
+# Any other name gets one of these, from Tol's other palettes.
+SPARE_COLOURS = ("#EE3377", "#33BBEE", "#EE7733", "#997700", "#004488", "#994455")
 DASHES = ("-", "--", ":", "-.")
 MARKERS = "os^Dv"
 GUIDE: dict[str, Any] = {"color": "grey", "linewidth": 0.8}  # the look of a line to read the others against
-HIGHEST_IN_SIGHT = (
-    6  # A line leaves the plot at so many times the lowest value, or it would flatten the rest.
-)
+# A line leaves the plot at so many times the lowest value, or it would flatten the rest.
+HIGHEST_IN_SIGHT = 6
 
 
 def new_figure(panels: int = 1, width: float = 7.0, height: float = 4.2) -> tuple[Figure, list[Axes]]:
