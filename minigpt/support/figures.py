@@ -91,9 +91,10 @@ def line_figure(rows: list[Row], x: str, y: str, y_label: str) -> tuple[Figure, 
     """Make a figure of `plot_lines`, with its legend below. The caller names the x axis."""
     names = list(grouped(rows))
     columns = max(1, min(3, 56 // (6 + max(map(len, names)))))
-    figure, [axes] = new_figure(width=6, height=3.5 + 0.22 * math.ceil(len(names) / columns))
+    legend_lines = sum(len(_wrapped(name).splitlines()) for name in names)
+    figure, [axes] = new_figure(width=6, height=3.5 + 0.22 * math.ceil(legend_lines / columns))
     plot_lines(axes, rows, x, y)
-    axes.set_ylabel(y_label)
+    axes.set_ylabel(_wrapped(y_label))
     legend(figure, axes, loc="outside lower center", ncols=columns, handlelength=3)
     return figure, axes
 
@@ -131,9 +132,13 @@ def legend(place: Axes | Figure, axes: Axes, fontsize: str | float = "small", **
     """Put the names of the lines of `axes` in `place`. A user's name may start with _, or hold a $."""
     # matplotlib calls a line that was given no label _child0, _child1 and so on.
     named = [line for line in axes.lines if not str(line.get_label()).startswith("_child")]
-    labels = [textwrap.fill(str(line.get_label()), 36, max_lines=4, placeholder="…") for line in named]
+    labels = [_wrapped(str(line.get_label())) for line in named]
     for text in place.legend(named, labels, frameon=False, fontsize=fontsize, **look).get_texts():
         text.set_parse_math(False)
+
+
+def _wrapped(label: str) -> str:
+    return textwrap.fill(label, 36, max_lines=4, placeholder="…")
 
 
 def doubling_axis(axes: Axes, name: str) -> None:
@@ -159,7 +164,8 @@ def heat_maps(
     everything = [row for rows in maps.values() for row in rows]
     xs, ys = sorted(grouped(everything, across)), sorted(grouped(everything, down))
     top = max(1, *grouped(everything, metric))  # the metric's largest value, and at least 1
-    figure, panels = new_figure(len(maps), 1.3 + 0.55 * len(xs), 1.3 + 0.4 * len(ys))
+    width = max(1.3 + 0.55 * len(xs), *(0.5 + 0.09 * len(title[:60]) for title in maps))  # so that titles fit
+    figure, panels = new_figure(len(maps), width, 1.3 + 0.4 * len(ys))
     for axes, (title, rows) in zip(panels, maps.items(), strict=True):
         grid = np.full((len(ys), len(xs)), math.nan)
         for row in rows:
